@@ -1,0 +1,53 @@
+"""What passes between the loader, the trainer and a method."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+View = Literal["plain", "weak", "strong"]
+
+
+class Views(NamedTuple):
+    """The views that a method needs of each image, in the order that it gets them."""
+
+    labeled: tuple[View, ...] = ("weak",)
+    unlabeled: tuple[View, ...] = ()
+
+
+class Batch(NamedTuple):
+    labeled: tuple[Tensor, ...]  # one (B, 3, H, W) tensor a view
+    labels: Tensor
+    unlabeled: tuple[Tensor, ...]  # one (μB, 3, H, W) tensor a view
+    ids: Tensor  # each unlabeled image's place in the pool
+
+
+class Stage(NamedTuple):
+    """What a method asks of the loader, up to a step. The loader never reads ahead across stages."""
+
+    until: int
+    views: Views
+    recruits: Tensor | None = None  # (id, label) rows that join the labeled stream
+
+
+class Batches(Protocol):
+    def __call__(self, start: int, stage: Stage) -> Iterator[tuple[Batch, Tensor]]:
+        """Each step's batch and, for the metrics alone, its hidden labels (-1 where there is none)."""
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    features: Tensor
+
+
+class Loss(NamedTuple):
+    """The two weighted terms, and what the metrics show of the pseudo-labels."""
+
+    labeled: Tensor
+    unlabeled: Tensor | None = None
+    pseudo_labels: Tensor | None = None
+    mask: Tensor | None = None
+
+    @property
+    def total(self) -> Tensor:
+        return self.labeled if self.unlabeled is None else self.labeled + self.unlabeled

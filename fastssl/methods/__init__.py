@@ -1,0 +1,32 @@
+"""The methods by name, and what a method of your own needs."""
+
+from fastssl.batch import Batch, Loss, Stage, Views
+from fastssl.methods.base import Method, Supervised, Task
+from fastssl.methods.consistency import VAT, MeanTeacher, PiModel
+from fastssl.methods.gates import Gate
+from fastssl.methods.information import IIC, TMI
+from fastssl.methods.mixing import MixMatch, ReMixMatch
+from fastssl.methods.thresholded import UDA, FixMatch, FlexMatch, FlexPL, FlexUDA, FreeMatch, PseudoLabel, SoftMatch
+from fastssl.methods.usadtm import USADTM
+
+__all__ = ["METHODS", "Batch", "Gate", "Loss", "Method", "Stage", "Task", "Views"]
+
+METHODS: dict[str, type[Method]] = {
+    "supervised": Supervised,
+    "fixmatch": FixMatch,
+    "flexmatch": FlexMatch,
+    "usadtm": USADTM,
+    "uda": UDA,
+    "flex-uda": FlexUDA,
+    "pseudo-label": PseudoLabel,
+    "flex-pl": FlexPL,
+    "pi-model": PiModel,
+    "mean-teacher": MeanTeacher,
+    "vat": VAT,
+    "mixmatch": MixMatch,
+    "remixmatch": ReMixMatch,
+    "freematch": FreeMatch,
+    "softmatch": SoftMatch,
+    "tmi": TMI,
+    "iic": IIC,
+}

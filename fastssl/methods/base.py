@@ -1,0 +1,95 @@
+"""The one interface between the trainer and a method."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastssl.batch import Batch, Loss, Stage, Views
+from fastssl.networks import Student
+from fastssl.settings import Settings
+
+TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a method may know before training."""
+
+    classes: int
+    features: int
+    pool_size: int
+    labeled: Tensor  # places in the pool
+    labels: Tensor
+    steps: int
+    unlabeled_batch: int  # over all ranks
+
+    @property
+    def labels_per_class(self) -> int:
+        return -(-len(self.labels) // self.classes)
+
+
+class Method(nn.Module):
+    """A loss. State goes in buffers of fixed shape, and `forward` reads nothing back to the host."""
+
+    class Config(Settings):
+        """The method's own settings, which users set under `method.`."""
+
+    views = Views()
+    defaults: ClassVar[dict[str, Any]] = {}  # for the run's settings; a recipe overrides them
+    clusters: ClassVar[bool] = False  # its outputs are clusters, to be matched to classes before scoring
+
+    def __init__(self, task: Task, config: Any = None) -> None:
+        super().__init__()
+        self.task = task
+        self.config: Any = config or self.Config()
+
+    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+        """`teacher` is the EMA model, and `progress` a device scalar that runs from 0 to 1."""
+        raise NotImplementedError
+
+    def stage(self, step: int) -> Stage:
+        """Called on the host at the start, on resuming, and whenever the last stage ends."""
+        return Stage(self.task.steps, self.views)
+
+    def thresholds(self) -> Tensor | None:
+        """Each class's threshold, for the metrics."""
+        return None
+
+
+class Supervised(Method):
+    """Labels only."""
+
+    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+        return Loss(F.cross_entropy(student(batch.labeled[0]).logits, batch.labels))
+
+
+def ramp(progress: Tensor, share: float) -> Tensor:
+    """From 0 to 1 over the first share of the run."""
+    return (progress / share).clamp(max=1) if share else torch.ones_like(progress)
+
+
+def masked_cross_entropy(logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+    """The mean is over all rows, not over the accepted ones."""
+    return (F.cross_entropy(logits, targets, reduction="none") * mask).mean()
+
+
+def sum_to_one(values: Tensor) -> Tensor:
+    return values / values.sum(dim=-1, keepdim=True).clamp(min=TINY)
+
+
+def one_hot(labels: Tensor, classes: int) -> Tensor:
+    """F.one_hot reads the labels back to check them."""
+    return (labels[:, None] == torch.arange(classes, device=labels.device)).float()
+
+
+def last_of_each(ids: Tensor, valid: Tensor, spare: int) -> Tensor:
+    """`ids`, with all but the last valid occurrence of each replaced by `spare`.
+
+    A write through the result is the same on every device, and needs no boolean indexing.
+    """
+    ordered, order = torch.where(valid, ids, spare).sort(stable=True)
+    following = F.pad(ordered[1:], (0, 1), value=spare)
+    return ordered.scatter(0, order, torch.where(ordered != following, ordered, spare))

@@ -1,0 +1,146 @@
+"""Gates decide how much each pseudo-label counts."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from fastssl.distributed import all_mean, gather
+from fastssl.methods.base import TINY, Task, last_of_each, one_hot, sum_to_one
+from fastssl.settings import Settings, Share
+
+MAPPINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "convex": lambda beta: beta / (2 - beta),
+    "linear": lambda beta: beta,
+    "concave": lambda beta: beta.log1p() / math.log(2),
+}
+
+
+class GateConfig(Settings):
+    threshold: Share = 0.95
+    curriculum: bool = False
+    mapping: Literal["convex", "linear", "concave"] = "convex"
+    warmup: bool = True
+
+
+class Gate(nn.Module):
+    def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
+        """A weight in [0, 1] for each row."""
+        raise NotImplementedError
+
+    def thresholds(self) -> Tensor | None:
+        return None
+
+
+def threshold_gate(task: Task, config: GateConfig) -> Gate:
+    if config.curriculum:
+        return Curriculum(task.classes, task.pool_size, config)
+    return FixedThreshold(task.classes, config.threshold)
+
+
+class FixedThreshold(Gate):
+    def __init__(self, classes: int, threshold: float) -> None:
+        super().__init__()
+        self.classes, self.threshold = classes, threshold
+
+    def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
+        return (probs.amax(dim=1) >= self.threshold).float()
+
+    def thresholds(self) -> Tensor:
+        return torch.full((self.classes,), self.threshold)
+
+
+class Curriculum(Gate):
+    """FlexMatch's Curriculum Pseudo Labeling. The counts are kept up to date, so a step never scans the pool."""
+
+    latest: Tensor
+    counts: Tensor
+
+    def __init__(self, classes: int, pool_size: int, config: GateConfig) -> None:
+        super().__init__()
+        self.config, self.pool_size = config, pool_size
+        # The paper's û and σ. "Unused" is one more class, the last; a spare last slot takes writes that must not count.
+        self.unused = classes
+        self.register_buffer("latest", torch.full((pool_size + 1,), self.unused, dtype=torch.int32))
+        self.register_buffer("counts", torch.tensor([0] * classes + [pool_size]))
+
+    def thresholds(self) -> Tensor:
+        learned = self.counts[:-1]
+        beta = learned / (self.counts if self.config.warmup else learned).max().clamp(min=1)
+        return self.config.threshold * MAPPINGS[self.config.mapping](beta)
+
+    def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
+        confidence, labels = probs.max(dim=1)
+        mask = confidence >= self.thresholds().index_select(0, labels)
+        self.update(*gather(ids, labels, confidence >= self.config.threshold))
+        return mask.float()
+
+    def update(self, ids: Tensor, labels: Tensor, confident: Tensor) -> None:
+        slots = last_of_each(ids, confident, self.pool_size)
+        new = torch.where(slots == self.pool_size, self.unused, labels).int()
+        ones = torch.ones_like(slots)
+        self.counts.index_add_(0, self.latest.index_select(0, slots), ones, alpha=-1).index_add_(0, new, ones)
+        self.latest[slots] = new
+
+
+class SelfAdaptiveThreshold(Gate):
+    """FreeMatch: running means of the confidence, the softmax and the predicted class set the thresholds."""
+
+    means: Tensor
+
+    def __init__(self, classes: int, momentum: float) -> None:
+        super().__init__()
+        self.classes, self.momentum = classes, momentum
+        self.register_buffer("means", torch.full((1 + 2 * classes,), 1 / classes))
+
+    def statistics(self) -> tuple[Tensor, ...]:
+        """The paper's global threshold, mean softmax and histogram."""
+        return self.means.split([1, self.classes, self.classes])
+
+    def thresholds(self) -> Tensor:
+        confidence, softmax, _ = self.statistics()
+        return confidence * softmax / softmax.max()
+
+    def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
+        confidence, labels = probs.max(dim=1)
+        seen = torch.cat([confidence[:, None], probs, one_hot(labels, self.classes)], dim=1).mean(dim=0)
+        self.means.lerp_(all_mean(seen), 1 - self.momentum)
+        return (confidence >= self.thresholds()[labels]).float()
+
+
+class Alignment(nn.Module):
+    """Distribution alignment: rescale predictions so that their running mean approaches a prior."""
+
+    prior: Tensor
+    mean: Tensor
+
+    def __init__(self, prior: Tensor, momentum: float) -> None:
+        super().__init__()
+        self.momentum = momentum
+        self.register_buffer("prior", prior)
+        self.register_buffer("mean", torch.full_like(prior, 1 / len(prior)))
+
+    def forward(self, probs: Tensor) -> Tensor:
+        self.mean.lerp_(all_mean(probs.mean(dim=0)), 1 - self.momentum)
+        return sum_to_one(probs * self.prior / self.mean.clamp(min=TINY))
+
+
+class TruncatedGaussian(Gate):
+    """SoftMatch: full weight above the running mean of the aligned confidence, and a Gaussian below it."""
+
+    moments: Tensor
+
+    def __init__(self, classes: int, momentum: float) -> None:
+        super().__init__()
+        self.momentum = momentum
+        self.align = Alignment(torch.full((classes,), 1 / classes), momentum)
+        self.register_buffer("moments", torch.tensor([1 / classes, 1]))
+
+    def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
+        confidence = self.align(probs).amax(dim=1)
+        (everyone,) = gather(confidence)
+        seen = torch.stack([everyone.mean(), everyone.var(correction=min(1, len(everyone) - 1))])
+        mean, variance = self.moments.lerp_(seen, 1 - self.momentum)
+        return torch.exp(-((confidence - mean).clamp(max=0) ** 2) / (variance / 2).clamp(min=TINY))

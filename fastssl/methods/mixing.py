@@ -1,0 +1,88 @@
+"""Methods that train on mixed images and mixed targets."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from fastssl.batch import Batch, Loss, Views
+from fastssl.methods.base import TINY, Method, Task, one_hot, ramp, sum_to_one
+from fastssl.methods.gates import Alignment
+from fastssl.networks import Student
+from fastssl.settings import Settings, Share
+
+
+def sharpen(probs: Tensor, temperature: float) -> Tensor:
+    return (probs.clamp(min=TINY).log() / temperature).softmax(dim=1)
+
+
+def draw_mix(rows: int, alpha: float, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each row, a partner and the share max(x, 1 - x) that it keeps of itself, with x ~ Beta(α, α)."""
+    shares = torch._sample_dirichlet(torch.full((rows, 2), alpha, device=device))
+    return torch.rand(rows, device=device).argsort(), shares.amax(dim=1)
+
+
+def mixup(images: Tensor, targets: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
+    partners, kept = draw_mix(len(images), alpha, images.device)
+    return images[partners].lerp(images, kept[:, None, None, None]), targets[partners].lerp(targets, kept[:, None])
+
+
+class MixMatch(Method):
+    class Config(Settings):
+        weight: NonNegativeFloat = 100
+        ramp: Share = 0.4
+        temperature: PositiveFloat = 0.5
+        alpha: PositiveFloat = 0.5
+
+    views = Views(unlabeled=("weak", "weak"))
+    defaults = {"unlabeled_ratio": 1}
+
+    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+        first, second = (student.guess(view, update_stats=False).logits.softmax(dim=1) for view in batch.unlabeled)
+        guess = sharpen((first + second) / 2, self.config.temperature)
+        targets = torch.cat([one_hot(batch.labels, self.task.classes), guess, guess])
+        images, targets = mixup(torch.cat(batch.labeled + batch.unlabeled), targets, self.config.alpha)
+        rows = len(batch.labels)
+        labeled = F.cross_entropy(student(images[:rows]).logits, targets[:rows])
+        unlabeled = F.mse_loss(student(images[rows:], update_stats=False).logits.softmax(dim=1), targets[rows:])
+        weight = self.config.weight * ramp(progress, self.config.ramp)
+        return Loss(labeled, weight * unlabeled, guess.argmax(dim=1), torch.ones_like(guess[:, 0]))
+
+
+class ReMixMatch(Method):
+    class Config(Settings):
+        weight: NonNegativeFloat = 1.5
+        unmixed_weight: NonNegativeFloat = 0.5
+        rotation_weight: NonNegativeFloat = 0.5
+        ramp: Share = 1 / 64
+        temperature: PositiveFloat = 0.5
+        alpha: PositiveFloat = 0.75
+        momentum: Share = 0.999
+
+    views = Views(unlabeled=("strong", "strong", "weak"))
+    defaults = {"unlabeled_ratio": 1}
+
+    def __init__(self, task: Task, config: Any = None) -> None:
+        super().__init__(task, config)
+        self.align = Alignment(sum_to_one(task.labels.bincount(minlength=task.classes).float()), self.config.momentum)
+        self.rotation_head = nn.Linear(task.features, 4)
+
+    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+        config, (strong, _, weak) = self.config, batch.unlabeled
+        guess = sharpen(self.align(student.guess(weak, update_stats=False).logits.softmax(dim=1)), config.temperature)
+        targets = torch.cat([one_hot(batch.labels, self.task.classes), guess, guess, guess])
+        images, targets = mixup(torch.cat(batch.labeled + batch.unlabeled), targets, config.alpha)
+        mixed = F.cross_entropy(student(images).logits, targets, reduction="none")
+        rows = len(batch.labels)
+        unmixed = F.cross_entropy(student(strong, update_stats=False).logits, guess)
+        unlabeled = ramp(progress, config.ramp) * (config.weight * mixed[rows:].mean() + config.unmixed_weight * unmixed)
+
+        turns = torch.arange(len(strong), device=strong.device) % 4  # the rows are in random order already
+        turned = torch.empty_like(strong)
+        for turn in range(4):
+            turned[turn::4] = strong[turn::4].rot90(turn, (2, 3))
+        rotation = F.cross_entropy(self.rotation_head(student(turned, update_stats=False).features), turns)
+        unlabeled = unlabeled + config.rotation_weight * rotation
+        return Loss(mixed[:rows].mean(), unlabeled, guess.argmax(dim=1), torch.ones_like(guess[:, 0]))

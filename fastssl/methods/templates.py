@@ -1,0 +1,70 @@
+"""USADTM's deformable template matching."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from fastssl.distributed import gather
+from fastssl.methods.base import Task, last_of_each
+from fastssl.settings import Settings
+
+SIMILARITY = 0.85
+
+
+class QueueConfig(Settings):
+    queue_length: PositiveInt = 5  # times the labels a class
+    queue_megabytes: PositiveFloat = 1024  # a cap on all the queues together
+
+
+class Templates(nn.Module):
+    """A queue of labeled features for each class. Its mean, the template, comes from a running sum."""
+
+    queues: Tensor
+    sums: Tensor
+    pushed: Tensor
+
+    def __init__(self, task: Task, config: QueueConfig) -> None:
+        super().__init__()
+        affordable = int(config.queue_megabytes * 2**20 / (4 * task.classes * task.features))
+        self.length = max(1, min(config.queue_length * task.labels_per_class, affordable))
+        self.spare = task.classes * self.length
+        self.register_buffer("queues", torch.zeros(self.spare + 1, task.features))
+        self.register_buffer("sums", torch.zeros(task.classes, task.features))
+        self.register_buffer("pushed", torch.zeros(task.classes, dtype=torch.int64))
+
+    @torch.no_grad()
+    def push(self, features: Tensor, labels: Tensor) -> None:
+        features, labels = gather(features, labels)
+        earlier_in_class = (labels[:, None] == labels).tril(-1).sum(dim=1)
+        slots = labels * self.length + (self.pushed[labels] + earlier_in_class) % self.length
+        slots = last_of_each(slots, slots >= 0, self.spare)  # a batch may bring more of a class than its queue holds
+        features = features * (slots != self.spare)[:, None]
+        self.sums.index_add_(0, labels, features - self.queues[slots])
+        self.queues[slots] = features
+        self.pushed.index_add_(0, labels, torch.ones_like(labels))
+
+    @torch.no_grad()
+    def forward(self, features: Tensor) -> Tensor:
+        """Cosines with every template, for a gate to judge; all -1 where the nearest by cosine and by distance differ."""
+        filled = self.pushed.clamp(1, self.length)
+        dots, norms = features @ self.sums.T / filled, self.sums.norm(dim=1) / filled
+        empty = self.pushed == 0
+        cosines = (dots / (features.norm(dim=1, keepdim=True) * norms).clamp(min=1e-12)).masked_fill(empty, -1)
+        distances = (norms**2 - 2 * dots).masked_fill(empty, torch.inf)  # squared, less the feature's own norm
+        return torch.where((cosines.argmax(dim=1) == distances.argmin(dim=1))[:, None], cosines, -1)
+
+
+def class_means(features: Tensor, labels: Tensor, classes: int) -> Tensor:
+    sums = features.new_zeros(classes, features.shape[1]).index_add_(0, labels, features)
+    return sums / labels.bincount(minlength=classes).clamp(min=1)[:, None]
+
+
+def head_from_templates(features: Tensor, labels: Tensor, classes: int, scale: float) -> tuple[Tensor, Tensor]:
+    """A linear head whose logit is `scale` times the cosine with the class's template, about the classes' centre."""
+    present = labels.bincount(minlength=classes) > 0
+    templates = class_means(features, labels, classes)
+    centre = templates[present].mean(dim=0)
+    radius = (features - centre).norm(dim=1).mean().clamp(min=1e-6)
+    weight = F.normalize(templates - centre) * present[:, None] * (scale / radius)
+    return weight, -weight @ centre

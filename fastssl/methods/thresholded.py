@@ -1,0 +1,147 @@
+"""Methods that train on gated pseudo-labels: FixMatch, UDA, Pseudo-Label, their curriculum forms and successors."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat, model_validator
+from torch import Tensor
+
+from fastssl.batch import Batch, Loss, Output, Views
+from fastssl.distributed import all_mean
+from fastssl.methods.base import TINY, Method, Task, masked_cross_entropy, one_hot, ramp, sum_to_one
+from fastssl.methods.gates import Gate, GateConfig, SelfAdaptiveThreshold, TruncatedGaussian, threshold_gate
+from fastssl.methods.templates import SIMILARITY, QueueConfig, Templates
+from fastssl.networks import Student
+from fastssl.settings import Settings, Share
+
+
+class Gated(Method):
+    def __init__(self, task: Task, config: Any = None) -> None:
+        super().__init__(task, config)
+        self.gate = self.make_gate()
+
+    def make_gate(self) -> Gate:
+        return threshold_gate(self.task, self.config)
+
+    def thresholds(self) -> Tensor | None:
+        return self.gate.thresholds()
+
+
+class WeakToStrong(Gated):
+    """The weak view's guess, where the gate lets it through, is the target for the strong view."""
+
+    class Config(Settings):
+        weight: NonNegativeFloat = 1
+        joint: bool = False  # the reference's single pass, with gradient through the weak view too
+
+    views = Views(unlabeled=("weak", "strong"))
+
+    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+        if self.config.joint:
+            labeled, weak, strong = student.together(*batch.labeled, *batch.unlabeled)
+        else:
+            weak = student.guess(batch.unlabeled[0])
+            labeled, strong = student.together(*batch.labeled, batch.unlabeled[1])
+        scores = self.score(weak, labeled, batch.labels)
+        mask = self.gate(scores, batch.ids)
+        unlabeled = self.unlabeled_loss(weak.logits.detach(), strong.logits, scores.argmax(dim=1), mask)
+        return Loss(F.cross_entropy(labeled.logits, batch.labels), unlabeled, scores.argmax(dim=1), mask)
+
+    def score(self, weak: Output, labeled: Output, labels: Tensor) -> Tensor:
+        return weak.logits.detach().softmax(dim=1)
+
+    def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Tensor:
+        return self.config.weight * masked_cross_entropy(strong, pseudo_labels, mask)
+
+
+class FixMatch(WeakToStrong):
+    class Config(QueueConfig, GateConfig, WeakToStrong.Config):
+        source: Literal["classifier", "templates"] = "classifier"
+
+        @model_validator(mode="before")
+        @classmethod
+        def _cosine_threshold(cls, given: dict[str, Any]) -> dict[str, Any]:
+            return {"threshold": SIMILARITY} | given if given.get("source") == "templates" else given
+
+    def __init__(self, task: Task, config: Any = None) -> None:
+        super().__init__(task, config)
+        self.templates = Templates(task, self.config) if self.config.source == "templates" else None
+
+    def score(self, weak: Output, labeled: Output, labels: Tensor) -> Tensor:
+        if self.templates is None:
+            return super().score(weak, labeled, labels)
+        self.templates.push(labeled.features, labels)
+        return self.templates(weak.features)
+
+
+class FlexMatch(FixMatch):
+    class Config(FixMatch.Config):
+        curriculum: bool = True
+
+
+class UDA(WeakToStrong):
+    class Config(GateConfig, WeakToStrong.Config):
+        threshold: Share = 0.8
+        temperature: PositiveFloat = 0.4
+
+    def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Tensor:
+        return self.config.weight * masked_cross_entropy(strong, (weak / self.config.temperature).softmax(dim=1), mask)
+
+
+class FlexUDA(UDA):
+    class Config(UDA.Config):
+        curriculum: bool = True
+
+
+class PseudoLabel(Gated):
+    class Config(GateConfig):
+        weight: NonNegativeFloat = 1
+        ramp: Share = 0.4
+
+    views = Views(unlabeled=("weak",))
+    defaults = {"unlabeled_ratio": 1}
+
+    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+        labeled = student(batch.labeled[0]).logits
+        weak = student(batch.unlabeled[0], update_stats=False).logits
+        pseudo_labels, mask = weak.argmax(dim=1), self.gate(weak.detach().softmax(dim=1), batch.ids)
+        unlabeled = self.config.weight * ramp(progress, self.config.ramp) * masked_cross_entropy(weak, pseudo_labels, mask)
+        return Loss(F.cross_entropy(labeled, batch.labels), unlabeled, pseudo_labels, mask)
+
+
+class FlexPL(PseudoLabel):
+    class Config(PseudoLabel.Config):
+        curriculum: bool = True
+
+
+class FreeMatch(WeakToStrong):
+    class Config(WeakToStrong.Config):
+        momentum: Share = 0.999
+        fairness: NonNegativeFloat = 0.001
+
+    gate: SelfAdaptiveThreshold
+
+    def make_gate(self) -> Gate:
+        return SelfAdaptiveThreshold(self.task.classes, self.config.momentum)
+
+    def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Tensor:
+        _, softmax, histogram = self.gate.statistics()
+        accepted = torch.stack([mask @ strong.softmax(dim=1), mask @ one_hot(strong.argmax(dim=1), self.task.classes)])
+        batch_softmax, batch_histogram = all_mean(accepted)
+        expected, seen = _ratio(softmax, histogram), _ratio(batch_softmax, batch_histogram)
+        fairness = (expected * (seen + TINY).log()).sum() * (batch_histogram.sum() > 0)
+        return super().unlabeled_loss(weak, strong, pseudo_labels, mask) + self.config.fairness * fairness
+
+
+def _ratio(softmax: Tensor, histogram: Tensor) -> Tensor:
+    """Normalised, and zero for a class that was never predicted."""
+    return sum_to_one(softmax * (histogram > 0) / histogram.clamp(min=TINY))
+
+
+class SoftMatch(WeakToStrong):
+    class Config(WeakToStrong.Config):
+        momentum: Share = 0.999
+
+    def make_gate(self) -> Gate:
+        return TruncatedGaussian(self.task.classes, self.config.momentum)

@@ -1,0 +1,83 @@
+"""Unsupervised Semantic Aggregation and Deformable Template Matching (Han et al., 2020)."""
+
+import math
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from fastssl.batch import Batch, Loss, Stage, Views
+from fastssl.distributed import all_mean
+from fastssl.methods.bank import MemoryBank
+from fastssl.methods.base import Task, masked_cross_entropy
+from fastssl.methods.gates import GateConfig
+from fastssl.methods.information import mutual_information
+from fastssl.methods.templates import SIMILARITY, QueueConfig, Templates
+from fastssl.methods.thresholded import Gated
+from fastssl.networks import Student
+from fastssl.settings import Share
+
+
+class USADTM(Gated):
+    class Config(QueueConfig, GateConfig):
+        threshold: Share = SIMILARITY  # τ, on the cosine
+        weight: NonNegativeFloat = 1  # of the matched labels' loss
+        tmi_weight: NonNegativeFloat = 0.1  # α
+        bank_size: NonNegativeFloat = 2  # times the labels a class
+        labeled_view: Literal["weak", "strong"] = "weak"
+        matching_start: Share = 2 / 1024
+        tmi_start: Share = 20 / 1024
+        bank_start: Share = 21 / 1024
+        round_steps: PositiveInt | None = None
+
+    def __init__(self, task: Task, config: Any = None) -> None:
+        super().__init__(task, config)
+        self.views = Views(
+            labeled=("weak", "strong") if self.config.labeled_view == "strong" else ("weak",),
+            unlabeled=("weak", "strong", "plain") if self.config.tmi_weight else ("weak", "strong"),
+        )
+        self.templates = Templates(task, self.config)
+        capacity = math.ceil(self.config.bank_size * task.labels_per_class)
+        self.bank = MemoryBank(task, capacity) if capacity else None
+        # The paper's runs have 1,024 rounds. In a short run a round would see too little of the pool to choose from.
+        one_pass = min(task.pool_size / task.unlabeled_batch, task.steps / 16)
+        self.round_steps = self.config.round_steps or math.ceil(max(task.steps / 1024, one_pass))
+
+    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+        *for_queue, for_loss = batch.labeled
+        if len(batch.unlabeled) == 3:
+            labeled, weak, strong, plain = student.together(for_loss, *batch.unlabeled)
+            information = mutual_information([plain.logits, weak.logits, strong.logits])
+        else:
+            weak = student.guess(batch.unlabeled[0])
+            labeled, strong = student.together(for_loss, batch.unlabeled[1])
+            information = progress.new_zeros(())
+
+        self.templates.push((student.guess(*for_queue) if for_queue else labeled).features, batch.labels)
+        cosines = self.templates(weak.features)
+        matched = cosines.argmax(dim=1)
+        mask = self.gate(cosines, batch.ids) * (progress >= self.config.matching_start)
+        accepted_share = all_mean(mask.mean()).clamp(min=1 / self.task.unlabeled_batch)
+        matching = masked_cross_entropy(strong.logits, matched, mask) / accepted_share
+
+        if self.bank is not None:
+            confidence, predicted = weak.logits.detach().softmax(dim=1).max(dim=1)
+            self.bank.note(batch.ids, predicted, confidence * mask * (predicted == matched))
+        unlabeled = self.config.weight * matching - self.config.tmi_weight * information
+        return Loss(F.cross_entropy(labeled.logits, batch.labels), unlabeled, matched, mask)
+
+    def stage(self, step: int) -> Stage:
+        steps, views, recruits = self.task.steps, self.views, None
+        ends = [steps]
+        if step < (tmi_start := round(self.config.tmi_start * steps)):
+            views = views._replace(unlabeled=("weak", "strong"))
+            ends.append(tmi_start)
+        if self.bank is not None:
+            if step % self.round_steps == 0:
+                # The bank grows evenly, and is full halfway through what is left of the run when it starts.
+                grown = 2 * (step / steps - self.config.bank_start) / max(1 - self.config.bank_start, 1e-9)
+                self.bank.close_round(math.ceil(self.bank.members.shape[1] * min(1, grown)))
+            recruits = self.bank.recruits()
+            ends.append((step // self.round_steps + 1) * self.round_steps)
+        return Stage(min(ends), views, recruits)

@@ -1,0 +1,37 @@
+"""The base of every group of settings."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field
+
+from fastssl.errors import UserError
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under their dotted keys."""
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def parse_settings(words: Iterable[str]) -> dict[str, Any]:
+    """`key=value` words, with YAML values."""
+    settings = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals or key.startswith("-"):
+            raise UserError(f"Cannot understand '{word}'. Settings are written key=value; see --help for the options.")
+        try:
+            settings[key] = yaml.safe_load(text)
+        except yaml.YAMLError as error:
+            raise UserError(f"Cannot read the value in '{word}'. Write a list as [a,b].") from error
+    return settings

@@ -1,0 +1,31 @@
+"""Evaluation views: each image once, in order."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastssl.hardware import to_device
+from fastssl.pipelines.engines import Engine
+from fastssl.pipelines.prefetch import ahead
+from fastssl.pipelines.shards import PackedData
+
+
+def plain_batch_size(engine: Engine) -> int:
+    """On a CPU, a batch whose activations stay in the cache is the fastest."""
+    pixels = 2**23 if engine.device.type == "cuda" else 2**18
+    return min(1024, max(8, pixels // engine.policy.size**2))
+
+
+def plain_view(engine: Engine, ids: np.ndarray, encoded: Mapping[int, bytes], sizes: np.ndarray) -> Tensor:
+    (images,) = engine.render(ids, encoded, [engine.policy.plan("plain", sizes)])
+    return images
+
+
+def plain_batches(engine: Engine, data: PackedData, ids: np.ndarray, labels: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+    size = plain_batch_size(engine)
+    spans = [slice(start, start + size) for start in range(0, len(ids), size)]
+    for span, encoded in zip(spans, ahead(lambda span: data.read(engine.missing(ids[span])), spans, threads=2)):
+        images = plain_view(engine, ids[span], encoded, data.sizes(ids[span]))
+        yield images, to_device(torch.from_numpy(labels[span].astype(np.int64)), engine.device)

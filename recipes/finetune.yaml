@@ -1,0 +1,18 @@
+# Your own photos: a pretrained backbone, tuned for a time that suits the data and the device.
+model: vit_small_patch14_dinov2.lvd142m
+pretrained: true
+template_head: 16
+image_size: auto
+steps: auto
+batch_size: 16
+unlabeled_ratio: 2
+optimizer: adamw
+lr: 0.00005
+weight_decay: 0.05
+layer_decay: 0.8
+warmup: 0.1
+clip_norm: 1
+holdout: 0.2
+augment: {style: crop, min_area: 0.5, count: 2}
+for_methods:
+  flexmatch, flex-uda, flex-pl: {method.warmup: false}

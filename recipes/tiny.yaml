@@ -1,0 +1,8 @@
+# Any small images, grey or colour, in minutes on a CPU. No flips, so that digits and letters keep their meaning.
+model: tiny_cnn
+image_size: auto
+steps: 1500
+batch_size: 16
+unlabeled_ratio: 4
+lr: 0.06
+augment: {flip: false, count: 2}

@@ -1,0 +1,1 @@
+"""The commands. Each is also a Python function, which the command line only calls."""

@@ -1,0 +1,66 @@
+"""`compare`: methods × seeds, as a table."""
+
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastssl.console import duration, table
+from fastssl.distributed import on_main
+from fastssl.errors import UserError
+from fastssl.files import PathLike, write_atomic, write_json
+from fastssl.metrics import read_records
+from fastssl.recipes import resolve
+from fastssl.run import Run
+from fastssl.settings import parse_settings
+from fastssl.tools.train import train
+from fastssl.tools.wiring import Setup
+
+
+def compare(
+    recipe: PathLike, data: PathLike, out: PathLike, methods: Sequence[str], seeds: Sequence[int] = (0, 1, 2), **settings: Any
+) -> list[dict[str, Any]]:
+    """Train what is not yet trained, and return a row a method, labels only first.
+
+    A method may carry settings of its own, as in `usadtm:method.bank_size=0`.
+    """
+    variants = {}
+    for label in dict.fromkeys(["supervised", *methods]):
+        name, *own = label.split(":")
+        shared = {key: v for key, v in settings.items() if name != "supervised" or not key.startswith("method.")}
+        variants[label] = shared | parse_settings(own) | {"method": name}
+        resolve(recipe, variants[label])  # a mistake in the last must not wait for the first to train
+    if not Setup.resolve(recipe, variants["supervised"] | {"data": str(data)}).selection.split:
+        raise UserError(f"{data} has no evaluation split to compare on. Add val/ or test/, or set holdout=0.2.")
+
+    rows = []
+    for label, variant in variants.items():
+        runs = {seed: Run(Path(out, re.sub(r"[^\w.=+-]", "_", label), f"seed-{seed}")) for seed in seeds}
+        results = [train(recipe, data, run.folder, **variant | {"seed": seed}) for seed, run in runs.items()]
+        top1 = [result["top1"] for result in results]
+        curves = [[r["top1"] for r in read_records(run.metrics_path) if "top1" in r] for run in runs.values()]
+        rows.append(
+            {
+                "method": label,
+                "seeds": list(runs),
+                "top1": top1,
+                "mean": statistics.mean(top1),
+                "deviation": statistics.stdev(top1) if len(top1) > 1 else 0.0,
+                "mean_over_run": statistics.mean(map(statistics.mean, curves)),  # higher is sooner
+                "seconds": statistics.mean(result["train_seconds"] for result in results),
+            }
+        )
+    on_main(lambda: write_json(Path(out, "compare.json"), rows))
+    on_main(lambda: write_atomic(Path(out, "compare.md"), comparison(rows) + "\n"))
+    return rows
+
+
+def comparison(rows: list[dict[str, Any]]) -> str:
+    return table(
+        ["method", "top-1 (%)", "mean over the run", "time a run"],
+        [
+            [row["method"], f"{row['mean']:.1f} ± {row['deviation']:.1f}", f"{row['mean_over_run']:.1f}", duration(row["seconds"])]
+            for row in rows
+        ],
+    )

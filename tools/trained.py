@@ -1,0 +1,47 @@
+"""A run's model with its preprocessing, ready for images."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from fastssl.batch import Output
+from fastssl.files import PathLike
+from fastssl.hardware import DeviceName, choose_device, tune
+from fastssl.networks import Student
+from fastssl.pipelines.engines import EngineName, make_engine, why_no_dali
+from fastssl.pipelines.plain import plain_batches
+from fastssl.pipelines.shards import PackedData
+from fastssl.recipes import read_config
+from fastssl.run import Run
+
+
+class Trained:
+    def __init__(self, folder: PathLike, engine: EngineName | None = None, device: DeviceName | None = None) -> None:
+        self.run = Run(folder)
+        self.card = self.run.card()
+        self.classes: list[str] = self.card["classes"]
+        self.config = read_config(self.run.config_path)
+        self.device = choose_device(device or "auto")
+        tune(self.device)
+        self.network, self.step = self.run.network(self.config.model, int(self.config.image_size), self.device)
+        self.student = Student(self.network)
+        # The run's own engine where it is to be had, so that scores repeat exactly.
+        engine = engine or ("auto" if why_no_dali(self.device) else self.config.engine)
+        self.engine = make_engine(engine, self.config.policy(), self.device)
+
+    def outputs(self, data: PackedData, ids: np.ndarray) -> Iterator[Output]:
+        for images, _ in plain_batches(self.engine, data, ids, data.labels[ids]):
+            yield self.student.guess(images)
+
+    def labels_in(self, data: PackedData) -> np.ndarray:
+        """Each image's label as this model numbers it, by class name; -1 for none, or a class that it does not know."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        return np.array([numbers.get(name, -1) for name in data.classes] + [-1])[data.labels]
+
+    def is_own(self, data: PackedData) -> bool:
+        return data.manifest["fingerprint"] == self.card["data_fingerprint"]
+
+
+def joined(outputs: Iterator[Output]) -> Output:
+    return Output(*(torch.cat(parts).cpu() for parts in zip(*outputs)))

@@ -1,0 +1,124 @@
+"""Put a run's parts together from its settings."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+
+from fastssl.distributed import rank, world_size
+from fastssl.errors import UserError
+from fastssl.evaluation import Labeled, name_clusters, score
+from fastssl.files import PathLike
+from fastssl.hardware import choose_device
+from fastssl.methods import Method, Task
+from fastssl.methods.templates import head_from_templates
+from fastssl.networks import Network, Student, create_network, feature_width, size_options
+from fastssl.pipelines.engines import Engine, choose_engine, make_engine
+from fastssl.pipelines.loader import Loader
+from fastssl.pipelines.plain import plain_batches
+from fastssl.pipelines.selection import Selection, select
+from fastssl.pipelines.shards import PackedData
+from fastssl.recipes import method_config, resolve
+from fastssl.recipes.auto import fill_in
+from fastssl.recipes.config import Config
+from fastssl.step import TrainStep
+from fastssl.tools.pack import open_data
+
+TEMPLATE_IMAGES = 32  # a class; more hardly move a mean
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config  # with its automatic values filled in
+    method: type[Method]
+    data: PackedData
+    selection: Selection
+    device: torch.device
+
+    @classmethod
+    def resolve(cls, recipe: PathLike, settings: dict[str, Any], earlier: Config | None = None) -> "Setup":
+        config, method = resolve(recipe, settings)
+        device = choose_device(config.device)
+        if not config.data:
+            raise UserError("No data was given. Add --data FOLDER.")
+        if config.labeled_list and not Path(config.labeled_list).expanduser().is_file():
+            raise UserError(f"No file at {config.labeled_list}. Set labeled_list to a file that lists the labeled images.")
+        paths = {"data": config.data, "labeled_list": config.labeled_list}
+        config = config.model_copy(update={k: str(Path(v).expanduser().resolve()) for k, v in paths.items() if v})
+        data = open_data(paths["data"] or "")
+        selection = select(data, config)
+        config = fill_in(config, data, selection, device, earlier)
+        if config.image_start < 1 and size_options(config.model, int(config.image_size)):
+            raise UserError(f"{config.model} takes one image size only. Set image_start=1.")
+        return cls(config, method, data, selection, device)
+
+    @property
+    def engine_name(self) -> str:
+        return choose_engine(self.config.engine, self.config.policy(), self.device)
+
+    def loader(self) -> Loader:
+        config = self.config
+        return Loader(
+            self.data, self.selection, config, config.policy(), self.device,
+            int(config.steps), rank(), world_size(), config.accumulate,
+        )  # fmt: skip
+
+    def network(self, pretrained: bool) -> Network:
+        torch.manual_seed(self.config.seed)
+        return create_network(self.config.model, len(self.data.classes), int(self.config.image_size), pretrained)
+
+    def step(self, accelerator: Accelerator, fresh: bool = True) -> TrainStep:
+        """A step that is not `fresh` is about to load a checkpoint, and skips what that would replace."""
+        config, selection = self.config, self.selection
+        network = self.network(config.pretrained and fresh)
+        task = Task(
+            classes=len(self.data.classes),
+            features=feature_width(network, config.model, int(config.image_size)),
+            pool_size=len(selection.pool),
+            labeled=torch.from_numpy(selection.labeled),
+            labels=torch.from_numpy(selection.labels),
+            steps=int(config.steps),
+            unlabeled_batch=config.batch_size * config.unlabeled_ratio,
+        )
+        if config.template_head and fresh and not self.method.clusters:
+            self._start_head(network.to(self.device))
+        return TrainStep(config, accelerator, network, self.method(task, method_config(config, self.method)), config.seed)
+
+    def evaluate(self, network: Network) -> dict[str, Any]:
+        if self.method.clusters:
+            name_clusters(network, self.shared_out(self.selection.pool[self.selection.labeled]), len(self.data.classes))
+        if not self.selection.split:
+            return {}
+        return score(network, self.shared_out(self.selection.evaluation, self._evaluation_engine), self.data.classes)
+
+    def shared_out(self, ids: np.ndarray, engine: Engine | None = None) -> Labeled:
+        """This rank's share of the images, in plain views."""
+        ids = ids[rank() :: world_size()]
+        return plain_batches(engine or self._engine(), self.data, ids, self.data.labels[ids])
+
+    @cached_property
+    def _evaluation_engine(self) -> Engine:
+        return self._engine(self.selection.evaluation[rank() :: world_size()])
+
+    def _engine(self, hold: np.ndarray | None = None) -> Engine:
+        return make_engine(self.config.engine, self.config.policy(), self.device, hold)
+
+    @torch.no_grad()
+    def _start_head(self, network: Network) -> None:
+        head = network.get_classifier()
+        if not isinstance(head, torch.nn.Linear):
+            raise UserError(f"{self.config.model} has no plain linear head to start. Set template_head=0.")
+        ids = self.selection.pool[self.selection.labeled]
+        ids = np.concatenate([ids[self.selection.labels == c][:TEMPLATE_IMAGES] for c in range(len(self.data.classes))])
+        student, labels = Student(network.eval()), self.data.labels[ids]
+        features = torch.cat([student(images).features for images, _ in plain_batches(self._engine(), self.data, ids, labels)])
+        known = torch.from_numpy(labels).to(self.device, torch.int64)
+        weight, bias = head_from_templates(features, known, len(self.data.classes), self.config.template_head)
+        head.weight.copy_(weight)
+        if head.bias is not None:
+            head.bias.copy_(bias)
+        network.train()
