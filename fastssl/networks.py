@@ -148,6 +148,10 @@ class Student(nn.Module):
         autocast = torch.autocast(images.device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False)
         with autocast, _untracked([] if update_stats else self.norms):
             maps = self.network.forward_features(images)
+            if maps.is_cpu and maps.dim() == 4:
+                # Pooling hands back a channels-first gradient, which sends BatchNorm's backward pass down a slow path.
+                # This view's gradient has the layout of its input.
+                maps = maps.as_strided(maps.shape, maps.stride())
             logits, features = self.network.forward_head(maps), self.network.forward_head(maps, pre_logits=True)
         return Output(logits.float(), features.float())
 

@@ -76,6 +76,10 @@ class TrainStep:
             from timm.layers import convert_sync_batchnorm
 
             network = convert_sync_batchnorm(network)
+        if device.type == "cpu" and self.precision == "bf16":
+            for module in network.modules():
+                if hasattr(module, "fused_attn"):
+                    module.fused_attn = False  # the fused kernel's backward pass is several times slower here
         self.network = network.to(device)
         self.meter = Meter(method.task.classes).to(device)
         self.learner = Learner(Student(network, self.precision), method.to(device), Student(self.ema, self.precision))

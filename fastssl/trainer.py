@@ -30,7 +30,7 @@ QUIET_SECONDS = 30  # between progress lines, where there is no terminal for a b
 
 
 class LoopConfig(Settings):
-    """Left unset, an interval is a share of the run."""
+    """Left unset, an interval is sized to the run."""
 
     log_every: PositiveInt | None = None
     eval_every: PositiveInt | None = None
@@ -55,7 +55,7 @@ class Trainer:
         self.config, self.run, self.step, self.batches, self.evaluate = config, run, step, batches, evaluate
         self.steps = step.method.task.steps
         self.log_every = config.log_every or min(1024, max(1, self.steps // 100))
-        self.eval_every = config.eval_every or min(5120, math.ceil(self.steps / 20))
+        self.eval_every = config.eval_every or self.steps
         self.checkpoint_every = config.checkpoint_every or min(5120, math.ceil(self.steps / 10))
         self.classes = run.card()["classes"]
         self.done, self.seconds = 0, 0.0

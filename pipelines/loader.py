@@ -77,7 +77,7 @@ class Loader:
             self.order = WindowedOrder(starts, config.shuffle_window, config.seed, UNLABELED)
             self._shard_numbers = data.index["shard"][selection.pool[starts[:-1]]]
         self._warm: set[int] = set()
-        self._engine = make_engine(config.engine, policy, device, hold=selection.pool)
+        self.engine = make_engine(config.engine, policy, device, hold=selection.pool)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._in_use: tuple[object, torch.cuda.Event] | None = None
         if self._stream:
@@ -115,14 +115,14 @@ class Loader:
         """Runs of steps with one shape."""
         while start < stage.until:
             size, unlabeled = self.shape_at(start)
-            if size != self._engine.policy.size:
+            if size != self.engine.policy.size:
                 policy = replace(self.policy, size=size)
-                self._engine = make_engine(self.config.engine, policy, self.device, hold=self.selection.pool)
+                self.engine = make_engine(self.config.engine, policy, self.device, hold=self.selection.pool)
             rows = (unlabeled if stage.views.unlabeled else self.config.batch_size) // self.ranks
             phase_end = -(-(start * PHASES // self.steps + 1) * self.steps // PHASES)
             length = min(64, max(1, CHUNK_PIXELS[self.device.type] // (rows * size**2)))
             steps = range(start, min(start + length, stage.until, phase_end))
-            yield steps, self._engine
+            yield steps, self.engine
             start = steps.stop
 
     def _fetch(self, steps: range, engine: Engine, stage: Stage, labeled: np.ndarray) -> Chunk:

@@ -1,5 +1,6 @@
 """Values that depend on the model, the data or the device."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,13 @@ def fill_in(config: Config, data: PackedData, selection: Selection, device: torc
         side = float(np.median(data.sizes(selection.pool[:1000]).min(axis=1)))
         values["image_size"] = earlier.image_size if earlier else _image_size(config, side, card.input_size[-1], device)
     return config.model_copy(update=values)
+
+
+def evaluation_interval(config: Config, selection: Selection) -> int:
+    """20 evaluations or more, but fewer where they would take over about a tenth of the run."""
+    steps, images = int(config.steps), config.batch_size * (1 + 2 * config.unlabeled_ratio)
+    affordable = 0.3 * steps * images / max(1, len(selection.evaluation))  # a training pass costs three plain ones
+    return min(5120, math.ceil(steps / np.clip(int(affordable), 1, 20)))
 
 
 def _image_size(config: Config, side: float, native: int, device: torch.device) -> int:

@@ -127,7 +127,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--data", help="by default, generated images of the recipe's kind")
     add("--method", metavar="NAME")
     add("--engine", choices=ENGINES)
-    add("--parts", type=_names, metavar="A,B", help="of pipeline, model, both, plain, usb, usb-pipeline, methods")
+    add("--parts", type=_names, metavar="A,B", help="of both, model, pipeline, plain, usb, pairs, usb-pairs, methods")
     add("--seconds", type=float, default=10, help="to measure each part for, after its warm-up")
     add("--out", metavar="DIR", help="write bench.json, as each part ends, and bench.png")
     add("--trace", action="store_true", help="also write a profiler trace there")

@@ -15,6 +15,7 @@ from fastssl.errors import UserError
 from fastssl.files import PathLike, write_atomic, write_json, writing
 from fastssl.hardware import describe
 from fastssl.recipes import dump, read_config
+from fastssl.recipes.auto import evaluation_interval
 from fastssl.recipes.config import FREE_TO_CHANGE, Config
 from fastssl.run import Run
 from fastssl.settings import flatten
@@ -50,7 +51,8 @@ def train(recipe: PathLike, data: PathLike | None = None, out: PathLike | None =
         if result := on_main(lambda: _claim(run, setup, held)):
             return result
         _announce(setup, step)
-        trainer = Trainer(config, run, step, batches, setup.evaluate)
+        loop = config.model_copy(update={"eval_every": config.eval_every or evaluation_interval(config, setup.selection)})
+        trainer = Trainer(loop, run, step, batches, setup.evaluate)
         trainer.resume()
         accelerator.init_trackers("fastssl", {key: str(v) for key, v in flatten(config.model_dump()).items()})
         for tracker in accelerator.trackers:

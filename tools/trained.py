@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from fastssl.batch import Output
 from fastssl.files import PathLike
@@ -41,7 +40,3 @@ class Trained:
 
     def is_own(self, data: PackedData) -> bool:
         return data.manifest["fingerprint"] == self.card["data_fingerprint"]
-
-
-def joined(outputs: Iterator[Output]) -> Output:
-    return Output(*(torch.cat(parts).cpu() for parts in zip(*outputs)))

@@ -16,6 +16,8 @@ SMALL_IMAGES = 96  # up to this size, batched ops beat DALI's work on each sampl
 
 
 class Engine:
+    holds = False  # whether it keeps decoded images
+
     def __init__(self, policy: Policy, device: torch.device) -> None:
         self.policy, self.device = policy, device
 

@@ -24,6 +24,7 @@ class TorchEngine(Engine):
         # Only small-image views share one square, which can be kept. It fills as images come, so starting is quick.
         fits = hold is not None and len(hold) * np.prod(shape) < HELD_SHARE * memory_of(device)
         self._hold = hold if fits and policy.augment.style == "shift" else None
+        self.holds = self._hold is not None
         held = 0 if self._hold is None else len(self._hold)
         self._squares = torch.empty((held, *shape), dtype=torch.uint8, device=device)
         self._filled = np.zeros(held, bool)

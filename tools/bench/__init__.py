@@ -1,0 +1,114 @@
+"""`bench`: time each part in a process of its own, on the same images, network, batch and cores."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from fastssl.console import say
+from fastssl.errors import UserError, unknown
+from fastssl.files import PathLike, write_json
+from fastssl.hardware import choose_precision, describe
+from fastssl.pipelines.shards import is_packed
+from fastssl.recipes import dump, resolve
+from fastssl.recipes.config import Config
+from fastssl.tools import synthetic
+from fastssl.tools.bench.summary import draw, verdict
+from fastssl.tools.pack import cache_folder, pack
+from fastssl.tools.wiring import Setup
+
+PARTS = ("both", "model", "pipeline", "plain", "usb", "pairs", "usb-pairs", "methods")
+VERSIONS = ("fastssl", "torch", "torchvision", "timm", "accelerate", "nvidia-dali-cuda130", "pillow", "semilearn")
+
+
+def bench(
+    recipe: PathLike = "cifar10",
+    data: PathLike | None = None,
+    out: PathLike | None = None,
+    parts: Sequence[str] | None = None,
+    seconds: float = 10,
+    trace: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    has_usb = find_spec("semilearn") is not None
+    for part in parts or ():
+        if part not in PARTS:
+            raise unknown("part", part, PARTS)
+        if part.startswith("usb") and not has_usb:
+            raise UserError("USB is not installed. Run pip install semilearn.")
+    if trace and not out:
+        raise UserError("--trace needs --out DIR to write into.")
+    if out and Path(out, "bench.json").exists():
+        raise UserError(f"{out} holds a benchmark already. Give another --out.")
+    settings = {"labels_per_class": None, "labeled_list": None, "holdout": 0} | settings
+    setup = Setup.resolve(recipe, settings | {"data": str(data or _generated(resolve(recipe, settings)[0]))})
+    config = setup.config
+    result: dict[str, Any] = {
+        "recipe": str(recipe),
+        "method": config.method["name"],
+        "data": config.data if data else "generated",
+        "engine": setup.engine_name,
+        "device": setup.device.type,
+        "hardware": describe(setup.device),
+        "precision": choose_precision(config.precision, setup.device),
+        "versions": {name: found.version for name in VERSIONS for found in metadata.distributions(name=name)},
+        "config": config.model_dump(mode="json"),
+        "parts": {},
+    }
+    skipped = {"usb": not has_usb, "usb-pairs": not has_usb, "plain": result["method"] not in ("fixmatch", "flexmatch")}
+    cores = torch.get_num_threads()
+    for part in parts or [part for part in PARTS if not skipped.get(part)]:
+        say(f"Timing {part} ...")
+        job = {"part": part, "seconds": seconds, "trace": str(Path(out, "trace.json")) if trace and out else None}
+        # A baseline gets its best worker count. On a CPU, workers take cores from the model.
+        counts = ([cores // 2, cores] if setup.device.type == "cuda" else [0, cores]) if part in ("plain", "usb") else [0]
+        trials = [_in_own_process(config, job | {"workers": workers}) for workers in counts]
+        result["parts"][part] = max(trials, key=lambda trial: trial.get("steps_per_second", 0))
+        result["verdict"] = verdict(result)
+        if out:
+            write_json(Path(out, "bench.json"), result)
+    if out:
+        draw(result, Path(out, "bench.png"))
+    return result
+
+
+def _in_own_process(config: Config, job: dict[str, Any]) -> dict[str, Any]:
+    environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor")} | dict(os.environ)
+    if job["part"].endswith("pairs"):
+        environment["OMP_NUM_THREADS"] = "1"
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.yaml").write_text(dump(config), encoding="utf-8")
+        command = [sys.executable, "-m", "fastssl.tools.bench.worker", scratch, json.dumps(job)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if done.returncode:
+            return {"error": (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]}
+        return json.loads(Path(scratch, "result.json").read_bytes())
+
+
+def _generated(config: Config) -> Path:
+    """JPEGs of ImageNet's size in 1,000 classes, or PNGs of the recipe's size in 10, made once."""
+    side = 32 if config.image_size == "auto" else config.image_size
+    large = config.augment.style == "crop"
+    sizes, form, classes, count = (synthetic.IMAGENET_SIZES, "JPEG", 1000, 2000) if large else ([(side, side)], "PNG", 10, 10_000)
+    packed = cache_folder() / f"generated-{'imagenet' if large else side}"
+    packed.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{packed}.lock"), tempfile.TemporaryDirectory() as scratch:
+        if not is_packed(packed):
+            random = np.random.default_rng(0)
+            pictures = [synthetic.encode(synthetic.picture(random, sizes[n % len(sizes)]), form) for n in range(101)]
+            for number in range(count):
+                path = Path(scratch, str(number % classes), f"{number}.{form}")
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(pictures[number % len(pictures)])
+            pack(scratch, packed)
+    return packed

@@ -1,0 +1,69 @@
+"""`export`."""
+
+import warnings
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from fastssl.checkpoints import on_host
+from fastssl.errors import UserError, import_extra
+from fastssl.files import PathLike, new_folder, write_atomic, write_json, writing
+from fastssl.networks import Network, size_options
+from fastssl.tools.trained import Trained
+
+ONNX_TOLERANCE = 1e-3  # on probabilities
+
+
+def export(run: PathLike, out: PathLike, *, onnx: bool = False) -> Path:
+    """Write a new folder that `timm.create_model("local-dir:OUT", pretrained=True)` loads."""
+    model = Trained(run, "torch", "cpu")
+    policy, folder = model.config.policy(), Path(out).expanduser()
+    architecture = model.config.model.partition(".")[0]
+    card = model.network.pretrained_cfg
+    config = {
+        "architecture": architecture,
+        "num_classes": len(model.classes),
+        "label_names": model.classes,
+        "model_args": size_options(model.config.model, policy.size),
+        "pretrained_cfg": {
+            "input_size": [3, policy.size, policy.size],
+            "fixed_input_size": card.get("fixed_input_size", False),
+            "interpolation": "bilinear",
+            "crop_pct": policy.crop_share,
+            "crop_mode": "center",
+            "mean": policy.mean,
+            "std": policy.std,
+            "num_classes": len(model.classes),
+            "first_conv": card.get("first_conv"),
+            "classifier": card.get("classifier"),
+        },
+    }
+    with new_folder(folder) as partial:
+        write_json(partial / "config.json", config)
+        write_atomic(partial / "model.safetensors", safetensors.torch.save(on_host(model.network.state_dict())))
+        if onnx:
+            _write_onnx(model.network, policy.size, partial / "model.onnx")
+    return folder
+
+
+def _write_onnx(network: Network, size: int, path: Path) -> None:
+    runtime, _ = import_extra("onnxruntime", "onnx"), import_extra("onnxscript", "onnx")
+    images = torch.randn(5, 3, size, size, generator=torch.Generator().manual_seed(0))
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            network.to(memory_format=torch.contiguous_format),
+            (images[:2],),
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=({0: "batch"},),
+            verbose=False,
+        )
+    assert program is not None
+    with writing(path):
+        program.save(path)
+    (logits,) = runtime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, {"images": images.numpy()})
+    with torch.no_grad():
+        gap = (torch.from_numpy(logits).softmax(dim=1) - network(images).softmax(dim=1)).abs().max()
+    if not gap <= ONNX_TOLERANCE:
+        raise UserError(f"The ONNX model's probabilities differ from torch's by {gap:.2g}. Export without --onnx.")

@@ -1,0 +1,85 @@
+"""`inspect`."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from fastssl.console import say, table
+from fastssl.errors import UserError
+from fastssl.files import PathLike, write_atomic
+from fastssl.pipelines.shards import SPLITS
+from fastssl.tools.pack import NAMED_REJECTS, open_data
+
+LISTED_CLASSES = 30
+DRAWN_IMAGES, TILE, GAP = 8, 128, 4
+DRAWN_VIEWS = ("plain", "weak", "weak", "strong", "strong", "strong")
+
+
+def inspect(location: PathLike) -> dict[str, Any]:
+    """Verify every checksum, and count."""
+    data = open_data(location)
+    data.verify()
+    splits = {}
+    for split in SPLITS:
+        if len(ids := data.ids(split)):
+            unlabeled, *counts = np.bincount(data.labels[ids] + 1, minlength=len(data.classes) + 1).tolist()
+            splits[split] = {"images": len(ids), "unlabeled": unlabeled, "per_class": dict(zip(data.classes, counts))}
+    trained = [count for count in splits.get("train", {}).get("per_class", {}).values() if count]
+    return {
+        "folder": str(data.folder),
+        "version": data.manifest["version"],
+        "classes": data.classes,
+        "splits": splits,
+        "imbalance": max(trained) / min(trained) if trained else None,
+        "sizes": {side: np.percentile(data.index[side], [0, 50, 100]).astype(int).tolist() for side in ("width", "height")},
+        "shards": len(data.shards),
+        "bytes": sum(shard["bytes"] for shard in data.manifest["shards"]),
+        "rejects": data.rejects(),
+    }
+
+
+def as_text(found: dict[str, Any]) -> str:
+    splits = {split: found["splits"][split] for split in ("train", "unlabeled", "val", "test") if split in found["splits"]}
+    rows = [[name, *(split["per_class"][name] for split in splits.values())] for name in found["classes"]]
+    if len(rows) > LISTED_CLASSES:
+        rows.sort(key=lambda row: -row[1])
+        rows[LISTED_CLASSES // 2 : -LISTED_CLASSES // 2] = [[f"({len(rows) - LISTED_CLASSES:,} more)", *"." * len(splits)]]
+    rows += [[name, *(split[key] for split in splits.values())] for name, key in (("(none)", "unlabeled"), ("(all)", "images"))]
+    lines = [
+        f"{found['folder']}: {len(found['classes']):,} classes, {found['shards']:,} shards, {found['bytes'] / 1e6:,.1f} MB. "
+        "Every checksum is right.\n",
+        table(["class", *splits], rows) + "\n",
+        *("{}: {} to {} px, median {}".format(side.title(), *np.take(size, [0, 2, 1])) for side, size in found["sizes"].items()),
+    ]
+    if found["imbalance"]:
+        lines.append(f"Imbalance: the largest class has {found['imbalance']:.1f} times the labels of the smallest")
+    lines.append(f"Left out: {len(found['rejects']):,}")
+    return "\n".join(lines + [f"  {reject['path']}: {reject['reason']}" for reject in found["rejects"][:NAMED_REJECTS]])
+
+
+def draw_views(location: PathLike, out: PathLike, recipe: PathLike | None, settings: dict[str, Any]) -> None:
+    """A row an image, as the recipe's own engine renders it."""
+    from fastssl.pipelines.engines import SMALL_IMAGES, make_engine
+    from fastssl.tools.wiring import Setup
+
+    if Path(out).suffix.lower() != ".png":
+        raise UserError(f"{out} must end in .png.")
+    if Path(out).exists():
+        raise UserError(f"{out} already exists. Choose another name, or remove it first.")
+    recipe = recipe or ("tiny" if np.median(open_data(location).index["width"]) < SMALL_IMAGES else "finetune")
+    setup = Setup.resolve(recipe, settings | {"data": str(location)})
+    policy, random = setup.config.policy(), np.random.default_rng(setup.config.seed)
+    ids = random.permutation(setup.selection.pool)[:DRAWN_IMAGES]
+    plans = [policy.plan(view, setup.data.sizes(ids), random.random((len(ids), policy.draws))) for view in DRAWN_VIEWS]  # type: ignore[arg-type]
+    engine, pitch, top = make_engine(setup.config.engine, policy, setup.device), TILE + GAP, 20
+    sheet = Image.new("RGB", (len(plans) * pitch, top + len(ids) * pitch), "white")
+    for column, view in enumerate(engine.render(ids, setup.data.read(ids), plans)):
+        ImageDraw.Draw(sheet).text((column * pitch + GAP, 2), DRAWN_VIEWS[column], "black", font_size=14)
+        for row, pixels in enumerate(engine.pixels(view)):
+            sheet.paste(Image.fromarray(pixels).resize((TILE, TILE)), (column * pitch + GAP // 2, top + row * pitch))
+    sheet.save(picture := io.BytesIO(), "PNG")
+    write_atomic(Path(out), picture.getvalue())
+    say(f"Drew the {recipe} recipe's views, from the {setup.engine_name} engine, in {out}.")

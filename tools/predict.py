@@ -1,0 +1,183 @@
+"""`predict`."""
+
+import csv
+import io
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from fastssl.console import say
+from fastssl.errors import UserError
+from fastssl.files import PathLike, write_atomic
+from fastssl.hardware import DeviceName
+from fastssl.pipelines.engines import EngineName
+from fastssl.pipelines.images import BadImage, Stored, is_image_name, read_file, standardise
+from fastssl.pipelines.plain import plain_batch_size, plain_view
+from fastssl.pipelines.prefetch import ahead
+from fastssl.pipelines.shards import PackedData, is_packed
+from fastssl.pipelines.sources.folders import walk
+from fastssl.tools.trained import Trained
+
+Row = dict[str, Any]
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Scored(NamedTuple):
+    paths: list[str]
+    given: list[int]  # the label that the input gives each image, or -1
+    probs: Tensor
+
+
+def predict(
+    run: PathLike,
+    inputs: PathLike | Sequence[PathLike],
+    out: PathLike | None = None,
+    *,
+    top_k: int = 1,
+    label_next: int | None = None,
+    suspect: int | None = None,
+    overwrite: bool = False,
+    engine: EngineName | None = None,
+    device: DeviceName | None = None,
+) -> list[Row]:
+    """A row for each image in the files, folders or packed data, also written to `out` as CSV or JSON Lines.
+
+    `label_next` keeps only the unlabeled images most worth labeling, and `suspect` only the labels that look wrong.
+    """
+    places = [Path(place).expanduser() for place in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    target = Path(out).expanduser() if out else None
+    if missing := [place for place in places if not place.exists()]:
+        raise UserError(f"No file or folder at {missing[0]}.")
+    if target and target.suffix.lower() not in (".csv", ".jsonl"):
+        raise UserError(f"{target} must end in .csv or .jsonl.")
+    if target and target.exists() and not overwrite:  # it may hold labels that someone has corrected
+        raise UserError(f"{target} already exists. Choose another name, or add --overwrite.")
+    if label_next and suspect:
+        raise UserError("Ask for --label-next or --suspect, one at a time.")
+    if any(count is not None and count < 1 for count in (top_k, label_next, suspect)):
+        raise UserError("--top-k, --label-next and --suspect must be 1 or more.")
+
+    model = Trained(run, engine, device)
+    batches = _score(model, places)
+    if label_next:
+        rows = _worth_labeling(batches, model.classes, top_k)[:label_next]
+    elif suspect:
+        rows = _suspects(batches, model.classes, top_k)[:suspect]
+    else:
+        rows = [row for batch in batches for row in _rows(batch, model.classes, top_k)]
+    if target:
+        as_lines = target.suffix.lower() == ".jsonl"
+        write_atomic(target, "".join(json.dumps(row) + "\n" for row in rows) if as_lines else _as_csv(rows))
+    return rows
+
+
+def _score(model: Trained, places: list[Path]) -> Iterator[Scored]:
+    packed = [PackedData(place) for place in places if is_packed(place)]
+    files = [file for place in places if not is_packed(place) for file in _files(place, model.classes)]
+    scored = 0
+    with tqdm(total=len(files) + sum(len(data.index) for data in packed), unit=" images", disable=None) as bar:
+        for batch in itertools.chain(_score_files(model, files), *(_score_packed(model, data) for data in packed)):
+            bar.update(len(batch.paths))
+            scored += len(batch.paths)
+            yield batch
+    if not scored:
+        raise UserError(f"No usable image in {', '.join(map(str, places))}.")
+
+
+def _files(place: Path, classes: list[str]) -> list[tuple[str, int]]:
+    """Each image, with the label that the outermost folder named after a class gives it."""
+    numbers = {name: number for number, name in enumerate(classes)}
+
+    def label(folders: list[str]) -> int:
+        # A class of trains must not claim the whole of train/.
+        named = [name for name in folders if name in numbers or name.lower().startswith("unlabel")]
+        return numbers.get(named[1] if len(named) > 1 and named[0] == "train" else named[0], -1) if named else -1
+
+    if not place.is_dir():
+        return [(str(place), label([place.parent.name]))]
+    names = [name for name, _ in walk(place) if is_image_name(name) or "." not in name.rpartition("/")[2]]
+    return [(os.path.join(place, name), label([place.name, *name.split("/")[:-1]])) for name in names]
+
+
+def _score_files(model: Trained, files: list[tuple[str, int]]) -> Iterator[Scored]:
+    def load(group: list[tuple[str, int]]) -> list[tuple[str, int, Stored]]:
+        loaded = []
+        for path, label in group:
+            try:
+                loaded.append((path, label, standardise(read_file(path))))
+            except BadImage as error:
+                say(f"Skipped {path}: {error}")
+        return loaded
+
+    size, threads = plain_batch_size(model.engine), min(8, torch.get_num_threads())
+    groups = (files[start : start + size] for start in range(0, len(files), size))
+    for loaded in filter(None, ahead(load, groups, threads, threads)):
+        paths, given, images = map(list, zip(*loaded))
+        encoded, sizes = dict(enumerate(image.data for image in images)), [(i.width, i.height) for i in images]
+        view = plain_view(model.engine, np.arange(len(images)), encoded, np.array(sizes))
+        yield Scored(paths, given, model.student.guess(view).logits.softmax(dim=1).cpu())
+
+
+def _score_packed(model: Trained, data: PackedData) -> Iterator[Scored]:
+    named = zip(data.paths(), model.labels_in(data).tolist())
+    for output in model.outputs(data, np.arange(len(data.index))):
+        paths, given = map(list, zip(*itertools.islice(named, len(output.logits))))
+        yield Scored(paths, given, output.logits.softmax(dim=1).cpu())
+
+
+def _rows(batch: Scored, classes: list[str], top_k: int) -> list[Row]:
+    best = batch.probs.topk(min(top_k, len(classes)))
+    rows = []
+    for path, labels, confidences in zip(batch.paths, best.indices.tolist(), best.values.tolist()):
+        row: Row = {"path": path}
+        for place, (label, confidence) in enumerate(zip(labels, confidences), 1):
+            suffix = f"_{place}" if place > 1 else ""
+            row |= {f"label{suffix}": classes[label], f"confidence{suffix}": round(confidence, 6)}
+        rows.append(row)
+    return rows
+
+
+def _worth_labeling(batches: Iterator[Scored], classes: list[str], top_k: int) -> list[Row]:
+    """The smallest margins between the two likeliest classes, with the predicted classes taking turns."""
+    by_class: dict[str, list[Row]] = {}
+    for batch in batches:
+        first, second = batch.probs.topk(2).values.T
+        for row, given, margin in zip(_rows(batch, classes, top_k), batch.given, (first - second).tolist()):
+            if given < 0:
+                by_class.setdefault(row["label"], []).append(row | {"margin": round(margin, 6)})
+    if not by_class:
+        raise UserError("Every image in the input has a label already. Give unlabeled ones with --label-next.")
+    ranked = [turn for rows in by_class.values() for turn in enumerate(sorted(rows, key=lambda row: row["margin"]))]
+    return [row for _, row in sorted(ranked, key=lambda turn: (turn[0], turn[1]["margin"]))]
+
+
+def _suspects(batches: Iterator[Scored], classes: list[str], top_k: int) -> list[Row]:
+    """Images whose given label the model disagrees with, the least likely label first."""
+    rows, any_label = [], False
+    for batch in batches:
+        for row, given, probs in zip(_rows(batch, classes, top_k), batch.given, batch.probs):
+            any_label |= given >= 0
+            if given >= 0 and classes[given] != row["label"]:
+                rows.append(row | {"given_label": classes[given], "given_confidence": round(probs[given].item(), 6)})
+    if not any_label:
+        raise UserError("No image in the input has a label. Give class folders or packed data with --suspect.")
+    return sorted(rows, key=lambda row: row["given_confidence"])
+
+
+def _as_csv(rows: list[Row]) -> bytes:
+    def as_text(cell: Any) -> Any:
+        # The apostrophe stops a spreadsheet from running the cell as a formula.
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(FORMULA_STARTS) else cell
+
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(rows[0] if rows else ["path", "label", "confidence"])
+    writer.writerows(map(as_text, row.values()) for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
