@@ -1,0 +1,232 @@
+"""Each method's loss against a NumPy transcription of its equations, on a linear network."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fastssl.methods import METHODS, Batch, Task
+from fastssl.methods.mixing import draw_mix
+from fastssl.networks import Student
+
+C, D, B, U, PROGRESS = 4, 5, 6, 12, 0.1
+
+
+class Linear(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.body, self.head = nn.Linear(12, D, bias=False), nn.Linear(D, C, bias=False)
+        self.head.weight.data *= 12
+
+    def forward_features(self, images):
+        return self.body(images.flatten(1))
+
+    def forward_head(self, features, pre_logits=False):
+        return features if pre_logits else self.head(features)
+
+
+class Case:
+    """A method, a batch, and the same in NumPy."""
+
+    def __init__(self, name, labels=(0, 1, 2, 3, 0, 1), **settings):
+        self.student, self.teacher = Student(Linear(0)), Student(Linear(1))
+        self.y = np.array(labels)
+        task = Task(C, D, 50, torch.arange(B), torch.tensor(labels), 100, U)
+        self.method = METHODS[name](task, METHODS[name].Config(**settings))
+        views = self.method.views
+        self.x = [torch.randn(B, 3, 2, 2) for _ in views.labeled]
+        base = torch.randn(U, 3, 2, 2)
+        self.u = [base + 0.3 * torch.randn_like(base) for _ in views.unlabeled]
+        batch = Batch(tuple(self.x), torch.tensor(labels), tuple(self.u), torch.arange(20, 20 + U))
+        torch.manual_seed(7)
+        self.loss = self.method(batch, self.student, self.teacher, torch.tensor(PROGRESS))
+        torch.manual_seed(7)
+
+    def features(self, images, model=None):
+        return np.asarray(images).reshape(len(images), -1) @ weights((model or self.student).network.body).T
+
+    def logits(self, images, model=None):
+        return self.features(images, model) @ weights((model or self.student).network.head).T
+
+    def p(self, images, model=None):
+        return softmax(self.logits(images, model))
+
+    def check(self, unlabeled, labeled=None):
+        labeled = entropy(np.eye(C)[self.y], self.p(self.x[-1])).mean() if labeled is None else labeled
+        assert self.loss.labeled.item() == pytest.approx(labeled, rel=1e-4)
+        assert self.loss.unlabeled.item() == pytest.approx(unlabeled, rel=2e-4)
+        assert abs(unlabeled) > 1e-4
+
+
+def weights(layer):
+    return layer.weight.detach().numpy().astype(float)
+
+
+def softmax(logits):
+    e = np.exp(logits - logits.max(1, keepdims=True))
+    return e / e.sum(1, keepdims=True)
+
+
+def entropy(target, p):
+    return -(target * np.log(p)).sum(1)
+
+
+def hard(q):
+    return np.eye(C)[q.argmax(1)]
+
+
+def unit_sum(values):
+    return values / values.sum(-1, keepdims=True)
+
+
+def information(p, q):
+    joint = sum(np.outer(a, b) for a, b in zip(p, q))
+    joint = (joint + joint.T) / (joint + joint.T).sum()
+    return sum(joint[i, j] * np.log(joint[i, j] / (joint[i].sum() * joint[:, j].sum())) for i, j in np.ndindex(C, C))
+
+
+def triplet(a, b, c):
+    return (information(a, b) + information(a, c) + information(b, c)) / 3
+
+
+def match(case, tau):
+    """Equations 3 to 5 of USADTM: the matched class, or -1."""
+    templates = np.array([case.features(case.x[0])[case.y == k].mean(0) for k in range(C)])
+    labels = []
+    for f in case.features(case.u[0]):
+        cosines = templates @ f / np.linalg.norm(templates, axis=1) / np.linalg.norm(f)
+        m, n = cosines.argmax(), np.linalg.norm(templates - f, axis=1).argmin()
+        labels.append(m if m == n and cosines[m] >= tau else -1)
+    assert 0 < labels.count(-1) < U
+    return np.array(labels)
+
+
+def mixed(images, targets, alpha):
+    partners, kept = (value.numpy() for value in draw_mix(len(images), alpha, torch.device("cpu")))
+    assert sorted(partners) == list(range(len(images))) and kept.min() >= 0.5
+    images, kept = images.reshape(len(images), -1), kept[:, None]
+    return kept * images + (1 - kept) * images[partners], kept * targets + (1 - kept) * targets[partners]
+
+
+@pytest.mark.parametrize("joint", [False, True])
+def test_fixmatch(joint):
+    case = Case("fixmatch", joint=joint)
+    q = case.p(case.u[0])
+    assert 0 < (q.max(1) >= 0.95).sum() < U
+    case.check(((q.max(1) >= 0.95) * entropy(hard(q), case.p(case.u[1]))).sum() / U)
+
+
+def test_flexmatch_accepts_everything_at_first():
+    case = Case("flexmatch")
+    case.check(entropy(hard(case.p(case.u[0])), case.p(case.u[1])).mean())
+
+
+@pytest.mark.parametrize(("name", "tau"), [("uda", 0.8), ("flex-uda", 0)])
+def test_uda(name, tau):
+    case = Case(name)
+    target = softmax(case.logits(case.u[0]) / 0.4)
+    case.check(((case.p(case.u[0]).max(1) >= tau) * entropy(target, case.p(case.u[1]))).mean())
+
+
+@pytest.mark.parametrize(("name", "tau"), [("pseudo-label", 0.95), ("flex-pl", 0)])
+def test_pseudo_label(name, tau):
+    case = Case(name)
+    q = case.p(case.u[0])
+    case.check(PROGRESS / 0.4 * ((q.max(1) >= tau) * entropy(hard(q), q)).mean())
+
+
+@pytest.mark.parametrize(("name", "weight"), [("pi-model", 10), ("mean-teacher", 50)])
+def test_consistency(name, weight):
+    case = Case(name)
+    target = case.p(case.u[0], case.teacher if name == "mean-teacher" else None)
+    case.check(weight * PROGRESS / 0.4 * ((case.p(case.u[1]) - target) ** 2).mean())
+
+
+def test_vat():
+    case = Case("vat", radius=1.5)
+    x, p = case.u[0].numpy().reshape(U, -1), case.p(case.u[0])
+    noise = 0.02 * torch.randn_like(case.u[0]).numpy().reshape(U, -1)
+    slope = (case.p(x + noise) - p) @ weights(case.student.network.head) @ weights(case.student.network.body)
+    worst = case.p(x + 1.5 * slope / np.linalg.norm(slope, axis=1, keepdims=True))
+    case.check(PROGRESS / 0.4 * (p * np.log(p / worst)).sum(1).mean() + 0.06 * entropy(p, p).mean())
+
+
+def test_mixmatch():
+    case = Case("mixmatch")
+    guess = unit_sum(((case.p(case.u[0]) + case.p(case.u[1])) / 2) ** 2)
+    images, targets = mixed(np.vstack(case.x + case.u), np.vstack([np.eye(C)[case.y], guess, guess]), 0.5)
+    p = case.p(images)
+    case.check(100 * PROGRESS / 0.4 * ((p - targets)[B:] ** 2).mean(), entropy(targets, p)[:B].mean())
+
+
+def test_remixmatch():
+    case = Case("remixmatch", momentum=0.9, ramp=0.2)
+    q = case.p(case.u[2])
+    guess = unit_sum(unit_sum(q * np.bincount(case.y) / B / (0.9 / C + 0.1 * q.mean(0))) ** 2)
+    images, targets = mixed(np.vstack(case.x + case.u), np.vstack([np.eye(C)[case.y], guess, guess, guess]), 0.75)
+    losses, turns, head = entropy(targets, case.p(images)), np.arange(U) % 4, case.method.rotation_head
+    turned = np.array([np.rot90(image, turn, (1, 2)) for image, turn in zip(case.u[0].numpy(), turns)])
+    rotation = entropy(np.eye(4)[turns], softmax(case.features(turned) @ weights(head).T + head.bias.detach().numpy()))
+    ramped = 1.5 * losses[B:].mean() + 0.5 * entropy(guess, case.p(case.u[0])).mean()
+    case.check(PROGRESS / 0.2 * ramped + 0.5 * rotation.mean(), losses[:B].mean())
+
+
+def test_freematch():
+    case = Case("freematch", momentum=0.05, fairness=0.1)
+    q, strong = case.p(case.u[0]), case.p(case.u[1])
+    g, p, h = (0.05 / C + 0.95 * seen for seen in (q.max(1).mean(), q.mean(0), hard(q).mean(0)))
+    mask = q.max(1) >= (g * p / p.max())[q.argmax(1)]
+    assert 0 < mask.sum() < U
+    counts = hard(strong)[mask].mean(0)
+    ratio = unit_sum(np.divide(strong[mask].mean(0), counts, out=np.zeros(C), where=counts > 0))
+    case.check((mask * entropy(hard(q), strong)).mean() + 0.1 * (unit_sum(p / h) * np.log(ratio + 1e-12)).sum())
+
+
+def test_softmatch():
+    case = Case("softmatch", momentum=0.1)
+    q = case.p(case.u[0])
+    c = unit_sum(q / (0.1 / C + 0.9 * q.mean(0))).max(1)
+    m, v = 0.1 / C + 0.9 * c.mean(), 0.1 + 0.9 * c.var(ddof=1)
+    case.check((np.exp(-np.minimum(c - m, 0) ** 2 / (v / 2)) * entropy(hard(q), case.p(case.u[1]))).mean())
+
+
+@pytest.mark.parametrize("settings", [{}, {"labeled_view": "strong"}, {"tmi_weight": 0}, {"weight": 0}, {"tmi_weight": 1}])
+def test_usadtm(settings):
+    case = Case("usadtm", threshold=0.6, **settings)
+    labels = match(case, 0.6)
+    matching = entropy(np.eye(C)[labels], case.p(case.u[1]))[labels >= 0].mean()
+    alpha = settings.get("tmi_weight", 0.1)
+    case.check(settings.get("weight", 1) * matching - (alpha and alpha * triplet(*map(case.p, case.u))))
+
+
+@pytest.mark.parametrize(("name", "tau"), [("fixmatch", 0.6), ("flexmatch", 0)])
+def test_templates_as_the_source_of_pseudo_labels(name, tau):
+    case = Case(name, source="templates", threshold=0.6)
+    labels = match(case, tau)
+    case.check(((labels >= 0) * entropy(np.eye(C)[labels], case.p(case.u[1]))).mean())
+
+
+def test_clustering():
+    case = Case("tmi")
+    case.check(-triplet(*map(case.p, case.u)), labeled=0)
+    case = Case("iic")
+    case.check(-information(*map(case.p, case.u)), labeled=0)
+
+
+@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"supervised"}))
+def test_the_unlabeled_term_has_a_gradient(name):
+    case = Case(name)
+    case.loss.unlabeled.backward()
+    assert case.student.network.body.weight.grad.abs().sum() > 1e-4
+    assert case.teacher.network.body.weight.grad is None
+
+
+@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("labels", [(0, 0, 0, 1, 1, 1), (2, 2, 2, 2, 2, 2)])
+def test_finite_with_classes_that_have_no_labels_and_nothing_accepted(name, labels):
+    fields = METHODS[name].Config.model_fields
+    case = Case(name, labels, **({"threshold": 1, "curriculum": False} if "threshold" in fields else {}))
+    assert "threshold" not in fields or case.loss.mask.sum() == 0
+    case.loss.total.backward()
+    assert case.loss.total.isfinite() and case.student.network.body.weight.grad.isfinite().all()

@@ -1,0 +1,109 @@
+"""The methods' state, over random sequences, against plain transcriptions."""
+
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+
+from fastssl.methods import METHODS, Task
+from fastssl.methods.bank import MemoryBank
+from fastssl.methods.gates import Curriculum, GateConfig, SelfAdaptiveThreshold, TruncatedGaussian
+from fastssl.methods.templates import QueueConfig, Templates, head_from_templates
+
+C, N = 5, 30
+
+
+def task(classes=C, features=3, pool=N, per_class=1, steps=1024):
+    labels = torch.arange(classes * per_class) % classes
+    return Task(classes, features, pool, torch.arange(len(labels)), labels, steps, 16)
+
+
+def batches(seed, count=40):
+    torch.manual_seed(seed)
+    for _ in range(count):
+        yield (torch.randn(16, C) * 3).softmax(1), torch.randint(N, (16,))  # 16 of 30: ids repeat
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("warmup", [True, False])
+@pytest.mark.parametrize("mapping", ["convex", "linear", "concave"])
+def test_curriculum(mapping, warmup, seed):
+    gate, u = Curriculum(C, N, GateConfig(threshold=0.9, mapping=mapping, warmup=warmup)), np.full(N, -1)
+    for probs, ids in batches(seed):
+        c, y = probs.numpy().max(1), probs.numpy().argmax(1)
+        sigma = np.array([(u == k).sum() for k in range(C)])
+        beta = sigma / max(sigma.max(), (u == -1).sum() * warmup, 1)
+        thresholds = 0.9 * {"convex": beta / (2 - beta), "linear": beta, "concave": np.log(1 + beta) / np.log(2)}[mapping]
+        np.testing.assert_allclose(gate.thresholds(), thresholds, atol=1e-6)
+        np.testing.assert_array_equal(gate(probs, ids), c >= thresholds[y])
+        for i in np.flatnonzero(c >= 0.9):
+            u[ids[i]] = y[i]
+        np.testing.assert_array_equal(gate.latest[:N], np.where(u < 0, C, u))
+
+
+def test_freematch_and_softmatch_statistics():
+    free, soft = SelfAdaptiveThreshold(C, 0.8), TruncatedGaussian(C, 0.8)
+    g, p, m, v = 1 / C, np.full(C, 1 / C), 1 / C, 1
+    for probs, ids in batches(0):
+        q = probs.numpy()
+        g, p = 0.8 * g + 0.2 * q.max(1).mean(), 0.8 * p + 0.2 * q.mean(0)
+        np.testing.assert_array_equal(free(probs, ids), q.max(1) >= (g * p / p.max())[q.argmax(1)])
+        c = (q / p).max(1) / (q / p).sum(1)
+        m, v = 0.8 * m + 0.2 * c.mean(), 0.8 * v + 0.2 * c.var(ddof=1)
+        np.testing.assert_allclose(soft(probs, ids), np.exp(-np.minimum(c - m, 0) ** 2 / (v / 2)), atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [1, 2, 7])
+def test_templates_are_the_means_of_fifo_queues(length):
+    templates, queues = Templates(task(), QueueConfig(queue_length=length)), [deque(maxlen=length) for _ in range(C)]
+    torch.manual_seed(length)
+    for _ in range(30):
+        features, labels = torch.randn(10, 3), torch.randint(C - 1, (10,))  # the last class stays empty
+        templates.push(features, labels)
+        for feature, label in zip(features.numpy(), labels):
+            queues[label].append(feature)
+        present = [k for k in range(C) if queues[k]]
+        means = np.array([np.mean(queues[k], axis=0) for k in present])
+        for f, scores in zip((queries := torch.randn(8, 3)).numpy(), templates(queries).numpy()):
+            cosines, expected = means @ f / np.linalg.norm(means, axis=1) / np.linalg.norm(f), np.full(C, -1.0)
+            if cosines.argmax() == np.linalg.norm(means - f, axis=1).argmin():
+                expected[present] = cosines
+            np.testing.assert_allclose(scores, expected, atol=1e-4)
+
+
+def test_the_bank_recruits_each_class_most_confident_unlabeled_ids_once():
+    bank = MemoryBank(task(), capacity=3)
+    for round_ in range(4):
+        latest = {}
+        for probs, ids in batches(round_, 3):
+            confidence, labels = probs.max(1)
+            confidence *= torch.rand(16) < 0.7
+            bank.note(ids, labels, confidence)
+            latest |= {i: (c, y) for i, c, y in zip(ids.tolist(), confidence.tolist(), labels.tolist()) if c and i >= C}
+        bank.close_round(round_)
+        ranked = sorted(latest, key=latest.get, reverse=True)
+        expected = [[i, k] for k in range(C) for i in [i for i in ranked if latest[i][1] == k][:round_]]
+        assert bank.recruits().tolist() == expected
+
+
+def test_usadtm_makes_no_plain_view_and_recruits_nobody_before_their_starts():
+    method, step, seen = METHODS["usadtm"](task(per_class=2, pool=160)), 0, {}
+    while step < 1024:
+        method.bank.note(torch.arange(100, 150), torch.arange(50) % C, torch.rand(50))
+        stage = method.stage(step)
+        seen[step] = ("plain" in stage.views.unlabeled, len(stage.recruits) // C)
+        step = stage.until
+    assert [seen[step] for step in (0, 10, 20, 30, 1020)] == [(False, 0), (False, 0), (True, 0), (True, 1), (True, 4)]
+
+
+def test_usadtm_state_at_imagenet_size_is_under_2_gb():
+    with torch.device("meta"):
+        method = METHODS["usadtm"](task(1000, 2048, 1_281_167, per_class=100))
+    assert sum(buffer.nbytes for buffer in method.buffers()) < 1.2e9
+
+
+def test_a_head_from_templates_picks_the_nearest_class():
+    features = torch.tensor([[5.0, 1], [5, 3], [9, 1], [9, 3]])
+    weight, bias = head_from_templates(features, torch.tensor([0, 0, 2, 2]), 3, scale=5**0.5)
+    torch.testing.assert_close(torch.tensor([4.0, 8]) @ weight.T + bias, torch.tensor([3.0, 0, -3]))

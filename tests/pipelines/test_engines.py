@@ -1,0 +1,92 @@
+"""Both engines against Pillow, on each device."""
+
+import numpy as np
+import pytest
+import torch
+from support import encoded
+
+from fastssl.pipelines import reference
+from fastssl.pipelines.engines import make_engine, why_no_dali
+from fastssl.pipelines.policy import FIRST_WARP, OPS, Augment, Policy
+from fastssl.tools.synthetic import picture
+
+# The most that a pixel may differ, in levels of 255. Pillow truncates where DALI rounds.
+TOLERANCE = {"torch": 1, "dali": 2}
+EXACT = {"identity", "posterize", "solarize"}
+STRAY_SHARE = 0.002  # of a warp's pixels, whose source lies on the very edge between two
+
+
+@pytest.fixture(params=["torch", "dali"])
+def name(request, device):
+    if request.param == "dali" and why_no_dali(device):
+        pytest.skip(why_no_dali(device))
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
+
+
+def policy(size, **augment):
+    return Policy(Augment(**augment), size, (0.5, 0.4, 0.3), (0.2, 0.25, 0.3))
+
+
+def differences(name, device, policy, images, views, form="PNG"):
+    files, random = [encoded(image, form) for image in images], np.random.default_rng(1)
+    sizes = np.array([image.size for image in images])
+    plans = [policy.plan(view, sizes, random.random((len(images), policy.draws))) for view in views]
+    engine = make_engine(name, policy, device)
+    outputs = engine.render(np.arange(len(images)), dict(enumerate(files)), plans)
+    for output in outputs:
+        assert output.device == device and output.dtype == torch.float32
+        assert output.is_contiguous(memory_format=torch.channels_last)
+    return [np.abs(engine.pixels(o).astype(int) - reference.render(files, p, policy.size)) for o, p in zip(outputs, plans)]
+
+
+def small_images(size):
+    """Rich, dull, mostly black, flat and grey."""
+    random = np.random.default_rng(0)
+    rich = [picture(random, (size, size)) for _ in range(6)]
+    dull = [image.point(lambda v: 90 + v // 4) for image in rich]
+    sparse = [image.point(lambda v: v * (v > 170)) for image in rich]
+    return [*rich, *dull, *sparse, rich[0].point(lambda v: 77), rich[1].convert("L")]
+
+
+@pytest.mark.parametrize("size", [16, 32])
+@pytest.mark.parametrize("op", OPS)
+def test_each_op(name, device, op, size):
+    (gap,) = differences(name, device, policy(size, ops=[op], count=1), small_images(size), ["strong"])
+    if op == "sharpness" and name == "dali":
+        gap = gap[:, 1:-1, 1:-1]  # Pillow leaves the border alone, and DALI reflects it
+    if OPS.index(op) >= FIRST_WARP:
+        assert (gap > 0).mean() <= STRAY_SHARE
+    else:
+        assert gap.max() <= (0 if op in EXACT else TOLERANCE[name])
+
+
+def test_all_views_of_small_images(name, device):
+    plain, weak, strong = differences(name, device, policy(32), small_images(32) * 3, ["plain", "weak", "strong"])
+    assert plain.max() == weak.max() == 0
+    assert strong.mean() < 1.5
+
+
+@pytest.mark.parametrize("form", ["PNG", "JPEG"])
+@pytest.mark.parametrize("style", ["crop", "shift"])
+def test_resampled_views(name, device, style, form):
+    random = np.random.default_rng(0)
+    sizes = [(200, 150), (97, 333), (64, 64), (20, 31), (900, 30), (1, 1), (1, 700)]
+    images = [picture(random, size, grain=4) for size in sizes]
+    for gap in differences(name, device, policy(64, style=style, count=0), images, ["plain", "weak", "strong"], form):
+        assert gap.mean(axis=(1, 2, 3)).max() < (2.5 if form == "JPEG" and device.type == "cuda" else 1)
+
+
+def test_held_images_are_read_once_and_render_the_same(device):
+    files, views = dict(enumerate(map(encoded, small_images(16)))), policy(16)
+    ids = np.array([5, 3, 5, 9])
+    plans = [views.plan("strong", np.full((4, 2), 16), np.random.default_rng(0).random((4, views.draws)))]
+    holding = make_engine("torch", views, device, hold=np.array([3, 5, 7, 9]))
+    (first,) = holding.render(ids, files, plans)
+    assert holding.missing(np.array([3, 5, 7])).tolist() == [7]
+    assert torch.equal(holding.render(ids, {}, plans)[0], first)
+    assert torch.equal(make_engine("torch", views, device).render(ids, files, plans)[0], first)

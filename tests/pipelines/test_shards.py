@@ -1,0 +1,91 @@
+import json
+import os
+import resource
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import webdataset
+from support import Job, contents, write_folder
+
+import fastssl
+from fastssl.pipelines import writer
+from fastssl.pipelines.shards import PackedData
+from fastssl.tools.pack import open_data
+
+
+def source_samples(folder, data, split):
+    ids = set(data.ids(split))
+    return [((folder / path).read_bytes(), data.classes.index(path.split("/")[1])) for i, path in enumerate(data.paths()) if i in ids]
+
+
+def test_plain_webdataset_reads_the_shards(folder, packed):
+    samples = list(webdataset.WebDataset([str(path) for path in sorted(packed.glob("train-*.tar"))], shardshuffle=False))
+    assert [(s["png"], int(s["cls"])) for s in samples] == source_samples(folder, PackedData(packed), "train")
+    assert len({s["cls"] for s in samples[:10]}) == 3  # shuffled, though the source is sorted by class
+
+
+def test_dalis_own_reader_reads_the_shards(folder, packed):
+    from nvidia.dali import fn, pipeline_def
+
+    @pipeline_def(batch_size=60, num_threads=1, device_id=None)
+    def graph():
+        return tuple(fn.readers.webdataset(paths=list(map(str, packed.glob("train-*.tar"))), ext=["jpg;png", "cls"]))
+
+    images, labels = graph().run()
+    read = [(images.at(i).tobytes(), int(labels.at(i).tobytes())) for i in range(60)]
+    assert read == source_samples(folder, PackedData(packed), "train")
+
+
+def test_many_workers_and_more_shards_than_open_files(folder, packed, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "SHARD_SAMPLES", 1)
+    monkeypatch.setattr(writer, "POOL_WORTHY", 1000)
+    data = fastssl.pack(folder, tmp_path / "out")
+    assert len(data.shards) == 111 and contents(data) == contents(PackedData(packed))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 30, limits[1]))
+    try:
+        assert len(list(fastssl.loader("tiny", data.folder, steps=3, shuffle_window=4))) == 3
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_damaged_files_are_named_and_the_rest_is_packed(tmp_path, cli):
+    root = write_folder(tmp_path / "src", {"train": 6}, size=(64, 64), suffix="jpg")
+    (cut := root / "train/down/train1.jpg").write_bytes(cut.read_bytes()[:-200])
+    (root / "train/down/link.jpg").symlink_to("nowhere")
+    assert "train/down/train1.jpg: damaged" in cli("pack", root, tmp_path / "out").err
+    found = json.loads(cli("inspect", tmp_path / "out", "--json").out)
+    assert [reject["path"] for reject in found["rejects"]] == ["train/down/link.jpg", "train/down/train1.jpg"]
+    assert found["splits"]["train"]["per_class"] == {"across": 2, "down": 1, "plain": 2} and found["imbalance"] == 2
+
+
+def test_nothing_is_overwritten(folder, tmp_path, refused):
+    (tmp_path / "mine.txt").write_text("mine")
+    assert "already exists" in refused("pack", folder, tmp_path)
+    assert "already exists" in refused("pack", folder, tmp_path / "mine.txt")
+    assert os.listdir(tmp_path) == ["mine.txt"] and (tmp_path / "mine.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_an_interrupted_pack_never_looks_complete(tmp_path, number):
+    root = write_folder(tmp_path / "src", {"train": 1500})
+    job = Job(["pack", root, tmp_path / "out"], tmp_path).until(lambda: any(tmp_path.glob(".out*/*.tar")))
+    os.kill(job.processes[0].pid, number)
+    assert job.wait() != [0] and not (tmp_path / "out").exists()
+    assert number == signal.SIGKILL or not any(tmp_path.glob(".out*"))
+
+
+def test_a_source_folder_is_packed_once_and_again_when_it_changes(tmp_path):
+    root = write_folder(tmp_path, {"train": 6})
+    assert open_data(root).folder == open_data(root).folder
+    (root / "train/down/train1.png").rename(root / "train/plain/train1.png")
+    assert np.bincount(open_data(root).labels).tolist() == [2, 1, 3]
+
+
+@pytest.mark.parametrize("name", ["index.npy", "paths.jsonl", "train-000000.tar", "manifest.json"])
+def test_inspect_names_a_damaged_file(packed, tmp_path, refused, name):
+    with (shutil.copytree(packed, tmp_path / "copy") / name).open("r+b") as file:
+        file.write(b"?")
+    assert f"{name} is damaged" in refused("inspect", tmp_path / "copy")
