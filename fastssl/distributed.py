@@ -21,7 +21,7 @@ def rank() -> int:
 
 
 def gather(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Each tensor's rows from all ranks, in rank order, without gradient. The types may differ; it is one collective."""
+    """Each tensor's rows from all ranks, in rank order, without gradient. One collective, whatever their types."""
     if world_size() == 1:
         return tuple(tensor.detach() for tensor in tensors)
     columns = [tensor.detach().reshape(len(tensor), -1).double() for tensor in tensors]  # exact for ids too

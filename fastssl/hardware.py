@@ -70,5 +70,6 @@ def synchronize(device: torch.device) -> None:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
-    return f"{name}, {torch.get_num_threads()} threads"
+    name = torch.cpu.get_capabilities().get("cpu_name") if hasattr(torch.cpu, "get_capabilities") else None
+    threads = torch.get_num_threads()
+    return f"{name or platform.machine()}, {threads} thread{'s' * (threads > 1)}"

@@ -20,7 +20,8 @@ class Interrupts:
         self._signalled = False
         self._previous: dict[int, Any] = {}
         # A group on the host, so that agreeing never waits for a GPU.
-        self._group = dist.new_group(backend="gloo") if world_size() > 1 and dist.get_backend() != "gloo" else None
+        on_gpus = world_size() > 1 and dist.get_backend() != "gloo"
+        self._group: Any = dist.new_group(backend="gloo") if on_gpus else None
         self.saved()
 
     def __enter__(self) -> Self:

@@ -28,7 +28,9 @@ class Meter(nn.Module):
         seen = [torch.ones_like(loss.labeled), loss.labeled, loss.total]
         if loss.mask is not None and loss.pseudo_labels is not None:
             mask = loss.mask.float()
-            rows = torch.stack([torch.ones_like(mask), mask, mask * (hidden >= 0), mask * (hidden == loss.pseudo_labels)])
+            rows = torch.stack(
+                [torch.ones_like(mask), mask, mask * (hidden >= 0), mask * (hidden == loss.pseudo_labels)]
+            )
             seen += rows.sum(dim=1).unbind()
             self.sums.index_add_(0, loss.pseudo_labels + self.SCALARS, mask)
         self.sums[: len(seen)] += torch.stack(seen)
@@ -78,7 +80,7 @@ def diagnose(record: Record, steps: int, labels: Tensor, classes: list[str]) -> 
         )
     counts = torch.tensor(record["pseudo_label_counts"], dtype=torch.float32)
     top = int(counts.argmax())
-    expected = (labels == top).float().mean()
+    expected = (labels == top).float().mean().item()
     if counts.sum() >= 50 and counts[top] / counts.sum() > max(0.9, (1 + expected) / 2):
         return (
             f"The pseudo-labels have collapsed onto one class, '{classes[top]}'. "

@@ -25,9 +25,11 @@ class OptimConfig(Settings):
 
 def make_optimizer(config: OptimConfig, network: Network, method: nn.Module) -> torch.optim.Optimizer:
     """Fused, with no weight decay on norms and biases. A group's `lr_scale` multiplies the rate."""
-    exempt = getattr(network, "no_weight_decay", set)()
+    exempt: set[str] = getattr(network, "no_weight_decay", set)()
     if config.layer_decay < 1:
-        groups = param_groups_layer_decay(network, config.weight_decay, no_weight_decay_list=exempt, layer_decay=config.layer_decay)
+        groups = param_groups_layer_decay(
+            network, config.weight_decay, no_weight_decay_list=exempt, layer_decay=config.layer_decay
+        )
     else:
         groups = param_groups_weight_decay(network, config.weight_decay, no_weight_decay_list=exempt)
     groups = [group for group in groups + param_groups_weight_decay(method, config.weight_decay) if group["params"]]

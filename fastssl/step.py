@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs
 from pydantic import PositiveInt
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from fastssl.batch import Batch, Loss
 from fastssl.distributed import all_mean, rank, world_size
@@ -65,7 +65,9 @@ class Learner(nn.Module):
 
 
 class TrainStep:
-    def __init__(self, config: StepConfig, accelerator: Accelerator, network: Network, method: Method, seed: int) -> None:
+    def __init__(
+        self, config: StepConfig, accelerator: Accelerator, network: Network, method: Method, seed: int
+    ) -> None:
         self.config, self.accelerator, self.method, self.seed = config, accelerator, method, seed
         self.device = device = choose_device(config.device)
         self.precision = choose_precision(config.precision, device)
@@ -92,12 +94,16 @@ class TrainStep:
             group["lr"] = rate
         # By name, since making BatchNorm synchronous may reorder modules.
         live = dict(itertools.chain(network.named_parameters(), network.named_buffers()))
-        averaged = {name: tensor for name, tensor in self.ema.state_dict().items() if tensor.is_floating_point() and name in live}
+        averaged = {
+            name: tensor
+            for name, tensor in self.ema.state_dict().items()
+            if tensor.is_floating_point() and name in live
+        }
         self._averaged, self._live = list(averaged.values()), [live[name].detach() for name in averaged]
 
         self.compiled = device.type == "cuda" if config.compile == "auto" else config.compile
         self.graphed = config.cuda_graph and device.type == "cuda" and world_size() == 1 and self.precision != "fp16"
-        self._bookkeeping = [self.meter, self._average]
+        self._bookkeeping: list[Callable[..., None]] = [self.meter, self._average]
         if self.compiled:
             torch.compiler.reset()  # or several runs in one process use up the limit on recompiling
             self.learner.loss = torch.compile(self.learner.loss, dynamic=False)
@@ -113,7 +119,9 @@ class TrainStep:
         steps = self.method.task.steps
         rate = learning_rate(self.config, step, steps)
         rates = [rate * group.get("lr_scale", 1) for group in self.optimizer.param_groups]
-        schedule = torch.tensor([step / steps, 1 - ema_decay(self.config, step), *rates], pin_memory=self.schedule.is_cuda)
+        schedule = torch.tensor(
+            [step / steps, 1 - ema_decay(self.config, step), *rates], pin_memory=self.schedule.is_cuda
+        )
         self.schedule.copy_(schedule, non_blocking=self.schedule.is_cuda)
         self._run(batch, hidden)
 
@@ -127,7 +135,7 @@ class TrainStep:
                 loss = self.model(rows, self.progress)
                 self.accelerator.backward(loss.total / parts)
             with torch.no_grad():
-                measure(Loss(*(None if value is None else value.detach() for value in loss)), truth)
+                measure(tree_map_only(Tensor, Tensor.detach, loss), truth)
         if self.config.clip_norm:
             self.accelerator.clip_grad_norm_(self.learner.parameters(), self.config.clip_norm)
         self.optimizer.step()
@@ -148,7 +156,9 @@ class TrainStep:
         self.meter.sums.copy_(all_mean(self.meter.sums))
         state = self._modules().state_dict()
         for name, parameter in self.learner.named_parameters():
-            state |= {f"optimizer.{name}:{key}": value for key, value in self.optimizer.state.get(parameter, {}).items()}
+            state |= {
+                f"optimizer.{name}:{key}": value for key, value in self.optimizer.state.get(parameter, {}).items()
+            }
         if self.accelerator.scaler:
             state["scaler"] = torch.tensor(self.accelerator.scaler.get_scale())
         return state

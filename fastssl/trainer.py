@@ -79,7 +79,9 @@ class Trainer:
 
     def fit(self, description: Record) -> Record:
         """Train to the last step and write the result, which begins with `description`."""
-        self.bar = tqdm(total=self.steps, initial=self.done, unit="step", disable=True if rank() else None, smoothing=0.1)
+        self.bar = tqdm(
+            total=self.steps, initial=self.done, unit="step", disable=True if rank() else None, smoothing=0.1
+        )
         try:
             with self.bar, Interrupts(60 * self.config.checkpoint_minutes) as interrupts:
                 self._loop(interrupts)
@@ -161,7 +163,9 @@ class Trainer:
 
     def _save(self) -> None:
         state = self.step.state()
-        extremes = [value.float().abs().max() for value in state.values() if value.is_floating_point() and value.numel()]
+        extremes = [
+            value.float().abs().max() for value in state.values() if value.is_floating_point() and value.numel()
+        ]
         if not torch.stack([value.to(self.step.device) for value in extremes]).isfinite().all():
             raise self._diverged()
         if rank() == 0:

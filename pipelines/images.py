@@ -101,7 +101,7 @@ def _reencode(image: Image.Image, data: bytes, shrink: float) -> Stored:
     if not lossy or longest > 65_500:
         picture.save(out, "PNG", compress_level=1)
         return Stored(out.getvalue(), "png", *picture.size)
-    picture.save(out, "JPEG", **({"quality": 90} if shrink < 1 else {"quality": 95, "subsampling": 0}))  # type: ignore[arg-type]
+    picture.save(out, "JPEG", **({"quality": 90} if shrink < 1 else {"quality": 95, "subsampling": 0}))
     return Stored(out.getvalue(), "jpg", *picture.size)
 
 
@@ -122,7 +122,9 @@ def _as_shown(image: Image.Image) -> Image.Image:
         return on_white if ImageOps.invert(on_white).getbbox() else on_black  # a white drawing must not vanish
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with contextlib.suppress(ImageCms.PyCMSError):
-            shown = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")  # type: ignore[arg-type]
+            shown = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )
             return shown or image
     return image.convert("L" if image.mode in ("1", "L") else "RGB")
 

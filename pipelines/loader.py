@@ -1,6 +1,5 @@
 """From (seed, step) to a batch on the device."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, NamedTuple
@@ -63,11 +62,10 @@ class Loader:
         steps: int, rank: int = 0, ranks: int = 1, parts: int = 1,
     ) -> None:  # fmt: skip
         """`parts` is the number of pieces in which a step takes its batch."""
-        if config.batch_size % (ranks * parts):
-            share = ranks * parts
+        if spare := -config.batch_size % (ranks * parts):
             raise UserError(
                 f"batch_size={config.batch_size} is global, and does not divide among {ranks} ranks "
-                f"with accumulate={parts}. Use a multiple of {share}, such as {math.ceil(config.batch_size / share) * share}."
+                f"with accumulate={parts}. Use a multiple of {ranks * parts}, such as {config.batch_size + spare}."
             )
         self.data, self.selection, self.config, self.policy, self.device = data, selection, config, policy, device
         self.steps, self.rank, self.ranks, self.parts = steps, rank, ranks, parts
@@ -88,7 +86,9 @@ class Loader:
         if stage.recruits is not None:
             labeled = np.vstack([labeled, stage.recruits.numpy()])
         threads = self.config.read_threads
-        chunks = ahead(lambda span: self._fetch(*span, stage, labeled), self._spans(start, stage), threads, threads)
+        chunks = ahead(
+            lambda span: self._fetch(span[0], span[1], stage, labeled), self._spans(start, stage), threads, threads
+        )
         if self._stream is None:  # a CPU has no cores to spare for rendering ahead
             for chunk in chunks:
                 yield from self._render(chunk)
@@ -131,7 +131,9 @@ class Loader:
         labeled_rows = self._my_rows(config.batch_size if views.labeled else 0)
         unlabeled_rows = self._my_rows(self.shape_at(steps.start)[1] if views.unlabeled else 0)
         firsts = np.array(steps)[:, None]
-        drawn = labeled[Order(len(labeled), config.seed, LABELED).at((firsts * config.batch_size + labeled_rows).ravel())]
+        drawn = labeled[
+            Order(len(labeled), config.seed, LABELED).at((firsts * config.batch_size + labeled_rows).ravel())
+        ]
         places = self.order.at((firsts * full + unlabeled_rows).ravel())
         if isinstance(self.order, WindowedOrder) and views.unlabeled:
             wanted = self._shard_numbers[self.order.shards_from(steps.start * full)].tolist()
@@ -148,7 +150,9 @@ class Loader:
 
     def _my_rows(self, batch: int) -> np.ndarray:
         """Each part of a step is the same run of rows, whatever the number of ranks."""
-        return np.arange(batch).reshape(self.parts, self.ranks, batch // (self.parts * self.ranks))[:, self.rank].ravel()
+        return (
+            np.arange(batch).reshape(self.parts, self.ranks, batch // (self.parts * self.ranks))[:, self.rank].ravel()
+        )
 
     def _request(
         self, engine: Engine, places: np.ndarray, views: tuple[View, ...], stream: int, steps: range, rows: np.ndarray

@@ -23,7 +23,9 @@ def plain_view(engine: Engine, ids: np.ndarray, encoded: Mapping[int, bytes], si
     return images
 
 
-def plain_batches(engine: Engine, data: PackedData, ids: np.ndarray, labels: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+def plain_batches(
+    engine: Engine, data: PackedData, ids: np.ndarray, labels: np.ndarray
+) -> Iterator[tuple[Tensor, Tensor]]:
     size = plain_batch_size(engine)
     spans = [slice(start, start + size) for start in range(0, len(ids), size)]
     for span, encoded in zip(spans, ahead(lambda span: data.read(engine.missing(ids[span])), spans, threads=2)):

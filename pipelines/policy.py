@@ -138,7 +138,9 @@ class Policy:
 
 def affine(ops: np.ndarray, magnitudes: np.ndarray, size: int) -> np.ndarray:
     """(n, 2, 3) matrices from output to input coordinates; the identity for ops that move nothing."""
-    degrees, shear_x, shear_y, move_x, move_y = (np.where(ops == op, magnitudes, 0) for op in range(FIRST_WARP, len(OPS)))
+    degrees, shear_x, shear_y, move_x, move_y = (
+        np.where(ops == op, magnitudes, 0) for op in range(FIRST_WARP, len(OPS))
+    )
     cos, sin, middle = np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), size / 2
     x = [cos, shear_x - sin, middle * (1 - cos + sin) + move_x * size]
     y = [shear_y + sin, cos, middle * (1 - cos - sin) + move_y * size]

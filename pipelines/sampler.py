@@ -17,15 +17,16 @@ def permute(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     A Feistel network with cycle walking, so time and memory do not depend on `size`.
     """
     half = max(2, ((size - 1).bit_length() + 1) // 2)
-    low = np.uint64((1 << half) - 1)
+    span = np.uint64(1 << half)
     values = places.astype(np.uint64)
     keys = np.broadcast_to(keys, values.shape)
     walking = np.arange(len(values))
     while len(walking):
-        left, right, key = values[walking] >> half, values[walking] & low, keys[walking]
+        left, right = np.divmod(values[walking], span)
+        key = keys[walking]
         for turn in range(_ROUNDS):
-            left, right = right, left ^ (_mix(key + (right << 3) + turn) & low)
-        values[walking] = (left << half) | right
+            left, right = right, left ^ (_mix(key + (right << 3) + turn) & (span - 1))
+        values[walking] = left * span + right
         walking = walking[values[walking] >= size]
     return values.astype(np.int64)
 

@@ -15,7 +15,9 @@ PASSES = 20  # over the pool, for steps=auto
 STEP_RANGE = {"cpu": (100, 300), "mps": (100, 1000), "cuda": (300, 20_000)}
 
 
-def fill_in(config: Config, data: PackedData, selection: Selection, device: torch.device, earlier: Config | None) -> Config:
+def fill_in(
+    config: Config, data: PackedData, selection: Selection, device: torch.device, earlier: Config | None
+) -> Config:
     """`earlier` is the config of a run that is being resumed, whose choices hold on any device."""
     card = model_card(config.model)
     values: dict[str, Any] = {"mean": config.mean or tuple(card.mean), "std": config.std or tuple(card.std)}

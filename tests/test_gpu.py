@@ -21,13 +21,19 @@ def test_a_replayed_graph_trains_as_eager_does(packed, tmp_path, method, monkeyp
     settings = CUDA | {"method": method, "compile": False, "precision": "fp32", "lr": 0.003, "steps": 8}
     for graph in (True, False):
         fastssl.train("tiny", packed, tmp_path / str(graph), **settings, cuda_graph=graph)
-    replayed, eager = ({k: v for k, v in final_state(tmp_path / n).items() if k.startswith("ema")} for n in ("True", "False"))
+    replayed, eager = (
+        {k: v for k, v in final_state(tmp_path / n).items() if k.startswith("ema")} for n in ("True", "False")
+    )
     torch.testing.assert_close(replayed, eager, atol=5e-3, rtol=5e-2)
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"method": "usadtm", "optimizer": "adamw", "lr": 0.01, "clip_norm": 1}, {"precision": "fp16", "compile": False}],
+    [
+        {},
+        {"method": "usadtm", "optimizer": "adamw", "lr": 0.01, "clip_norm": 1},
+        {"precision": "fp16", "compile": False},
+    ],
     ids=str,
 )
 def test_the_default_step_learns_and_resumes_on_the_cpu(packed, tmp_path, settings):

@@ -32,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"fastssl: {error}", file=sys.stderr)
     except RuntimeError as error:
         if "out of memory" in str(error) or "can't allocate memory" in str(error):
-            print("fastssl: Out of memory. Set accumulate=2 or more, or lower batch_size or image_size.", file=sys.stderr)
+            print(
+                "fastssl: Out of memory. Set accumulate=2 or more, or lower batch_size or image_size.", file=sys.stderr
+            )
         elif "WORLD_SIZE" in os.environ and "by peer" in str(error):
             print("fastssl: Another rank stopped. Repeat the command to resume.", file=sys.stderr)
         else:
@@ -48,7 +50,11 @@ def _parser() -> argparse.ArgumentParser:
     def command(function: Callable[[Arguments], int | None], settings: bool = False) -> Callable[..., Any]:
         text = function.__doc__
         sub = commands.add_parser(
-            function.__name__[1:], help=text, description=text, epilog=SETTINGS_HELP if settings else None, allow_abbrev=False
+            function.__name__[1:],
+            help=text,
+            description=text,
+            epilog=SETTINGS_HELP if settings else None,
+            allow_abbrev=False,
         )
         sub.set_defaults(command=function, **({"words": []} if settings else {}))
         return sub.add_argument
@@ -115,7 +121,13 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_compare, settings=True)
     training(add, one_run=False)
     add("--out", metavar="DIR", required=True)
-    add("--methods", type=_names, required=True, metavar="A,B", help="each may carry settings: usadtm:method.bank_size=0")
+    add(
+        "--methods",
+        type=_names,
+        required=True,
+        metavar="A,B",
+        help="each may carry settings: usadtm:method.bank_size=0",
+    )
     add("--seeds", type=_numbers, default=[0, 1, 2], metavar="0,1,2")
 
     add = command(_report)

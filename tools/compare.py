@@ -19,7 +19,12 @@ from fastssl.tools.wiring import Setup
 
 
 def compare(
-    recipe: PathLike, data: PathLike, out: PathLike, methods: Sequence[str], seeds: Sequence[int] = (0, 1, 2), **settings: Any
+    recipe: PathLike,
+    data: PathLike,
+    out: PathLike,
+    methods: Sequence[str],
+    seeds: Sequence[int] = (0, 1, 2),
+    **settings: Any,
 ) -> list[dict[str, Any]]:
     """Train what is not yet trained, and return a row a method, labels only first.
 
@@ -60,7 +65,12 @@ def comparison(rows: list[dict[str, Any]]) -> str:
     return table(
         ["method", "top-1 (%)", "mean over the run", "time a run"],
         [
-            [row["method"], f"{row['mean']:.1f} ± {row['deviation']:.1f}", f"{row['mean_over_run']:.1f}", duration(row["seconds"])]
+            [
+                row["method"],
+                f"{row['mean']:.1f} ± {row['deviation']:.1f}",
+                f"{row['mean_over_run']:.1f}",
+                duration(row["seconds"]),
+            ]
             for row in rows
         ],
     )

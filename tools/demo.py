@@ -37,7 +37,7 @@ def demo(out: PathLike | None = None) -> str:
     rows = [["labels only", f"{alone['top1']:.1f}%"], ["FlexMatch", f"{semi['top1']:.1f}%"]]
     look = f"See what it learned:\n  fastssl report {shlex.quote(str(out))}\n" if out else ""
     return (
-        f"\nHandwritten digits: {semi['labels']} labels, {semi['pool']:,} images, scored on {semi['samples']} others.\n\n"
+        f"\nDigits: {semi['labels']} labels, {semi['pool']:,} images, scored on {semi['samples']} others.\n\n"
         f"{table(['method', 'top-1'], rows)}\n\n{look}"
         "Next, your own images, in a folder a class and the rest in unlabeled/:\n"
         "  fastssl train finetune --data photos --out runs/photos"

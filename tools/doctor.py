@@ -18,7 +18,9 @@ MEAN_DIFFERENCE = 3  # levels of 255; decoders and filters round differently, an
 
 def doctor() -> bool:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    versions = {name: found[0].version for name in PACKAGES + DALI_BUILDS if (found := list(metadata.distributions(name=name)))}
+    versions = {
+        name: found[0].version for name in PACKAGES + DALI_BUILDS if (found := list(metadata.distributions(name=name)))
+    }
     print(", ".join(f"{name} {version}" for name, version in versions.items()))
     if not _check("imports", _imports, "Install torch and torchvision together, as a pair that matches."):
         return False
@@ -35,10 +37,12 @@ def doctor() -> bool:
     if obstacle := why_no_dali(device):
         print(f"--   dali engine: {obstacle}. The torch engine takes its place.")
     else:
-        fix = f"Keep exactly one of {' and '.join(DALI_BUILDS)} (the second for drivers before 580), or use --engine torch."
+        fix = "Keep only {} or, for drivers before 580, only {}. Or use --engine torch.".format(*DALI_BUILDS)
         passed.append(_check("dali engine", partial(_engine, "dali", device), fix))
     if device.type == "cuda":
-        passed.append(_check("compiler", partial(_compiler, device), "Install a C compiler, or train with compile=false."))
+        passed.append(
+            _check("compiler", partial(_compiler, device), "Install a C compiler, or train with compile=false.")
+        )
     return all(passed)
 
 

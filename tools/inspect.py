@@ -34,7 +34,9 @@ def inspect(location: PathLike) -> dict[str, Any]:
         "classes": data.classes,
         "splits": splits,
         "imbalance": max(trained) / min(trained) if trained else None,
-        "sizes": {side: np.percentile(data.index[side], [0, 50, 100]).astype(int).tolist() for side in ("width", "height")},
+        "sizes": {
+            side: np.percentile(data.index[side], [0, 50, 100]).astype(int).tolist() for side in ("width", "height")
+        },
         "shards": len(data.shards),
         "bytes": sum(shard["bytes"] for shard in data.manifest["shards"]),
         "rejects": data.rejects(),
@@ -42,17 +44,27 @@ def inspect(location: PathLike) -> dict[str, Any]:
 
 
 def as_text(found: dict[str, Any]) -> str:
-    splits = {split: found["splits"][split] for split in ("train", "unlabeled", "val", "test") if split in found["splits"]}
+    splits = {
+        split: found["splits"][split] for split in ("train", "unlabeled", "val", "test") if split in found["splits"]
+    }
     rows = [[name, *(split["per_class"][name] for split in splits.values())] for name in found["classes"]]
     if len(rows) > LISTED_CLASSES:
         rows.sort(key=lambda row: -row[1])
-        rows[LISTED_CLASSES // 2 : -LISTED_CLASSES // 2] = [[f"({len(rows) - LISTED_CLASSES:,} more)", *"." * len(splits)]]
-    rows += [[name, *(split[key] for split in splits.values())] for name, key in (("(none)", "unlabeled"), ("(all)", "images"))]
+        rows[LISTED_CLASSES // 2 : -LISTED_CLASSES // 2] = [
+            [f"({len(rows) - LISTED_CLASSES:,} more)", *"." * len(splits)]
+        ]
+    rows += [
+        [name, *(split[key] for split in splits.values())]
+        for name, key in (("(none)", "unlabeled"), ("(all)", "images"))
+    ]
     lines = [
-        f"{found['folder']}: {len(found['classes']):,} classes, {found['shards']:,} shards, {found['bytes'] / 1e6:,.1f} MB. "
-        "Every checksum is right.\n",
+        f"{found['folder']}: {len(found['classes']):,} classes, {found['shards']:,} shards, "
+        f"{found['bytes'] / 1e6:,.1f} MB. Every checksum is right.\n",
         table(["class", *splits], rows) + "\n",
-        *("{}: {} to {} px, median {}".format(side.title(), *np.take(size, [0, 2, 1])) for side, size in found["sizes"].items()),
+        *(
+            "{}: {} to {} px, median {}".format(side.title(), *np.take(size, [0, 2, 1]))
+            for side, size in found["sizes"].items()
+        ),
     ]
     if found["imbalance"]:
         lines.append(f"Imbalance: the largest class has {found['imbalance']:.1f} times the labels of the smallest")

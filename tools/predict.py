@@ -109,7 +109,7 @@ def _files(place: Path, classes: list[str]) -> list[tuple[str, int]]:
 
 def _score_files(model: Trained, files: list[tuple[str, int]]) -> Iterator[Scored]:
     def load(group: list[tuple[str, int]]) -> list[tuple[str, int, Stored]]:
-        loaded = []
+        loaded: list[tuple[str, int, Stored]] = []
         for path, label in group:
             try:
                 loaded.append((path, label, standardise(read_file(path))))

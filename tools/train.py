@@ -25,7 +25,9 @@ from fastssl.tools.wiring import Setup
 from fastssl.trainer import Trainer
 
 
-def train(recipe: PathLike, data: PathLike | None = None, out: PathLike | None = None, **settings: Any) -> dict[str, Any]:
+def train(
+    recipe: PathLike, data: PathLike | None = None, out: PathLike | None = None, **settings: Any
+) -> dict[str, Any]:
     """Train into the folder `out`, or resume there, and return what `result.json` holds.
 
     `settings` are the recipe's keys. `method` is a name, a Method class, or a dict with `name` and its settings.
@@ -51,7 +53,9 @@ def train(recipe: PathLike, data: PathLike | None = None, out: PathLike | None =
         if result := on_main(lambda: _claim(run, setup, held)):
             return result
         _announce(setup, step)
-        loop = config.model_copy(update={"eval_every": config.eval_every or evaluation_interval(config, setup.selection)})
+        loop = config.model_copy(
+            update={"eval_every": config.eval_every or evaluation_interval(config, setup.selection)}
+        )
         trainer = Trainer(loop, run, step, batches, setup.evaluate)
         trainer.resume()
         accelerator.init_trackers("fastssl", {key: str(v) for key, v in flatten(config.model_dump()).items()})
@@ -86,7 +90,9 @@ def _check(run: Run, setup: Setup) -> dict[str, Any] | None:
     if not run.card_path.exists():
         # A kill between the first two writes leaves the config alone.
         ours = run.lock_path.exists()
-        if run.folder.is_file() or any(p.name[0] != "." and not (ours and p == run.config_path) for p in run.folder.glob("*")):
+        if run.folder.is_file() or any(
+            p.name[0] != "." and not (ours and p == run.config_path) for p in run.folder.glob("*")
+        ):
             raise UserError(f"{run.folder} already exists and is not a run. Give another --out.")
         return None
     stored, card = run.card(), _card(setup)
@@ -124,13 +130,16 @@ def _claim(run: Run, setup: Setup, held: ExitStack) -> dict[str, Any] | None:
 
 def _announce(setup: Setup, step: TrainStep) -> None:
     config, selection = setup.config, setup.selection
-    extras = ", compiled" * step.compiled + ", CUDA graph" * step.graphed + f", {world_size()} ranks" * (world_size() > 1)
+    extras = (
+        ", compiled" * step.compiled + ", CUDA graph" * step.graphed + f", {world_size()} ranks" * (world_size() > 1)
+    )
     say(
         f"{config.method['name']} with {config.model} at {config.image_size} px for {config.steps:,} steps: "
         f"{len(selection.labeled):,} labels in a pool of {len(selection.pool):,}, {len(setup.data.classes):,} classes."
     )
-    say(f"Engine {setup.engine_name}, device {setup.device} ({describe(setup.device)}), precision {step.precision}{extras}.")
+    device = f"{setup.device} ({describe(setup.device)})"
+    say(f"Engine {setup.engine_name}, device {device}, precision {step.precision}{extras}.")
     if selection.split == "holdout":
-        say(f"There is no val or test split, so {len(selection.evaluation):,} labeled images are held out for evaluation.")
+        say(f"With no val or test split, {len(selection.evaluation):,} labeled images are held out to score on.")
     elif not selection.split:
         say("There is no evaluation split (val/ or test/), so training runs with no accuracy to report.")

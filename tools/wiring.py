@@ -46,7 +46,9 @@ class Setup:
         if not config.data:
             raise UserError("No data was given. Add --data FOLDER.")
         if config.labeled_list and not Path(config.labeled_list).expanduser().is_file():
-            raise UserError(f"No file at {config.labeled_list}. Set labeled_list to a file that lists the labeled images.")
+            raise UserError(
+                f"No file at {config.labeled_list}. Set labeled_list to a file that lists the labeled images."
+            )
         paths = {"data": config.data, "labeled_list": config.labeled_list}
         config = config.model_copy(update={k: str(Path(v).expanduser().resolve()) for k, v in paths.items() if v})
         data = open_data(paths["data"] or "")
@@ -86,7 +88,9 @@ class Setup:
         )
         if config.template_head and fresh and not self.method.clusters:
             self._start_head(network.to(self.device))
-        return TrainStep(config, accelerator, network, self.method(task, method_config(config, self.method)), config.seed)
+        return TrainStep(
+            config, accelerator, network, self.method(task, method_config(config, self.method)), config.seed
+        )
 
     def evaluate(self, network: Network) -> dict[str, Any]:
         if self.method.clusters:
@@ -115,7 +119,9 @@ class Setup:
         ids = self.selection.pool[self.selection.labeled]
         ids = np.concatenate([ids[self.selection.labels == c][:TEMPLATE_IMAGES] for c in range(len(self.data.classes))])
         student, labels = Student(network.eval()), self.data.labels[ids]
-        features = torch.cat([student(images).features for images, _ in plain_batches(self._engine(), self.data, ids, labels)])
+        features = torch.cat(
+            [student(images).features for images, _ in plain_batches(self._engine(), self.data, ids, labels)]
+        )
         known = torch.from_numpy(labels).to(self.device, torch.int64)
         weight, bias = head_from_templates(features, known, len(self.data.classes), self.config.template_head)
         head.weight.copy_(weight)

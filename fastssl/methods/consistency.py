@@ -24,7 +24,9 @@ class PiModel(Method):
         labeled = student(batch.labeled[0]).logits
         target = self.guide(student, teacher).guess(first, update_stats=False).logits.softmax(dim=1)
         difference = F.mse_loss(student(second, update_stats=False).logits.softmax(dim=1), target)
-        return Loss(F.cross_entropy(labeled, batch.labels), self.config.weight * ramp(progress, self.config.ramp) * difference)
+        return Loss(
+            F.cross_entropy(labeled, batch.labels), self.config.weight * ramp(progress, self.config.ramp) * difference
+        )
 
     def guide(self, student: Student, teacher: Student) -> Student:
         return student

@@ -77,7 +77,9 @@ class ReMixMatch(Method):
         mixed = F.cross_entropy(student(images).logits, targets, reduction="none")
         rows = len(batch.labels)
         unmixed = F.cross_entropy(student(strong, update_stats=False).logits, guess)
-        unlabeled = ramp(progress, config.ramp) * (config.weight * mixed[rows:].mean() + config.unmixed_weight * unmixed)
+        unlabeled = ramp(progress, config.ramp) * (
+            config.weight * mixed[rows:].mean() + config.unmixed_weight * unmixed
+        )
 
         turns = torch.arange(len(strong), device=strong.device) % 4  # the rows are in random order already
         turned = torch.empty_like(strong)

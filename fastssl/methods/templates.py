@@ -46,7 +46,7 @@ class Templates(nn.Module):
 
     @torch.no_grad()
     def forward(self, features: Tensor) -> Tensor:
-        """Cosines with every template, for a gate to judge; all -1 where the nearest by cosine and by distance differ."""
+        """Cosines with every template, for a gate; all -1 where the nearest by cosine and by distance differ."""
         filled = self.pushed.clamp(1, self.length)
         dots, norms = features @ self.sums.T / filled, self.sums.norm(dim=1) / filled
         empty = self.pushed == 0

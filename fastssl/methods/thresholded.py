@@ -106,7 +106,9 @@ class PseudoLabel(Gated):
         labeled = student(batch.labeled[0]).logits
         weak = student(batch.unlabeled[0], update_stats=False).logits
         pseudo_labels, mask = weak.argmax(dim=1), self.gate(weak.detach().softmax(dim=1), batch.ids)
-        unlabeled = self.config.weight * ramp(progress, self.config.ramp) * masked_cross_entropy(weak, pseudo_labels, mask)
+        unlabeled = (
+            self.config.weight * ramp(progress, self.config.ramp) * masked_cross_entropy(weak, pseudo_labels, mask)
+        )
         return Loss(F.cross_entropy(labeled, batch.labels), unlabeled, pseudo_labels, mask)
 
 

@@ -54,7 +54,7 @@ class USADTM(Gated):
             labeled, strong = student.together(for_loss, batch.unlabeled[1])
             information = progress.new_zeros(())
 
-        self.templates.push((student.guess(*for_queue) if for_queue else labeled).features, batch.labels)
+        self.templates.push((student.guess(for_queue[0]) if for_queue else labeled).features, batch.labels)
         cosines = self.templates(weak.features)
         matched = cosines.argmax(dim=1)
         mask = self.gate(cosines, batch.ids) * (progress >= self.config.matching_start)

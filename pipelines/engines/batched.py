@@ -71,7 +71,9 @@ class TorchEngine(Engine):
             done = [views for group in (pool.map if threads > 1 else map)(squares, groups) for views in group]
         if threads > 1:
             torch.set_num_threads(threads)
-        return [to_device(torch.stack(view), self.device) if view[0].is_cpu else torch.stack(view) for view in zip(*done)]
+        return [
+            to_device(torch.stack(view), self.device) if view[0].is_cpu else torch.stack(view) for view in zip(*done)
+        ]
 
     def _decode(self, encoded: list[bytes]) -> list[Tensor]:
         files = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in encoded]
@@ -91,7 +93,9 @@ class TorchEngine(Engine):
         if image.shape[1:] == (size, size) == (height, width) == (bottom - top, right - left):
             return image
         region = image[None, :, top:bottom, left:right]
-        scaled = F.interpolate(region if region.is_cpu else region.float(), (height, width), mode="bilinear", antialias=True)
+        scaled = F.interpolate(
+            region if region.is_cpu else region.float(), (height, width), mode="bilinear", antialias=True
+        )
         square = scaled[0, :, y : y + size, x : x + size]
         return square if square.is_cpu else square.round().byte()
 

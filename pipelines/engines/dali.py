@@ -72,7 +72,7 @@ def _graph(policy: Policy, shape: Sequence[int | None], on_gpu: bool) -> tuple[N
     encoded = fn.external_source(name="encoded", dtype=types.UINT8)
     device = "mixed" if on_gpu else "cpu"
     image = fn.decoders.image(encoded, device=device, output_type=types.RGB, adjust_orientation=False)
-    return tuple([_view(image, policy, view, slots) for view, slots in enumerate(shape)])  # noqa: C409
+    return tuple([_view(image, policy, view, slots) for view, slots in enumerate(shape)])
 
 
 def _view(image: Node, policy: Policy, view: int, slots: int | None) -> Node:
@@ -86,7 +86,9 @@ def _view(image: Node, policy: Policy, view: int, slots: int | None) -> Node:
     if slots is not None:
         for slot in range(slots):
             image = _apply(image, given(f"op{slot}"), given(f"level{slot}"), given(f"matrix{slot}"), policy.size)
-        image = fn.erase(image, anchor=given("cutout_at"), shape=given("cutout_size"), axes=SPACE, fill_value=CUTOUT_FILL)
+        image = fn.erase(
+            image, anchor=given("cutout_at"), shape=given("cutout_size"), axes=SPACE, fill_value=CUTOUT_FILL
+        )
     mean, std = ([255 * value for value in values] for values in (policy.mean, policy.std))
     return fn.crop_mirror_normalize(image, mean=mean, std=std, dtype=types.FLOAT, output_layout="HWC")
 
@@ -100,7 +102,7 @@ def _apply(image: Node, op: Node, level: Node, matrix: Node, size: int) -> Node:
     elif op == COLOR:
         image = fn.saturation(image, saturation=level)
     elif op == CONTRAST:
-        grey = fn.reductions.sum(fn.reductions.mean(image, axes=SPACE) * np.float32(LUMA))
+        grey = fn.reductions.sum(fn.reductions.mean(image, axes=SPACE) * np.array(LUMA, np.float32))
         image = fn.cast(image * level + grey * (1 - level), dtype=types.UINT8)
     elif op == SHARPNESS:
         kernel = level * (np.float32(np.pad([[1]], 1)) - SMOOTH) + SMOOTH

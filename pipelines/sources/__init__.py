@@ -28,8 +28,8 @@ def open_source(src: str, scratch: Path, downloads: Path, labels: Path | None = 
     if root.is_dir():
         images = folders.list_images(root, source)
         # A data set's own page often comes with a picture or two.
-        has_class_folders = any("/" in name for name in images)
-        files = [] if has_class_folders else [root / n for n, _ in folders.walk(root) if n.endswith(TABLES_AND_SHARDS)]
+        listing = () if any("/" in name for name in images) else folders.walk(root)
+        files = [root / name for name, _ in listing if name.endswith(TABLES_AND_SHARDS)]
         if not files:
             return folders.from_folders(root, source, images)
         source.rejects.clear()
@@ -44,7 +44,7 @@ def _expand(pattern: Path, src: str) -> list[Path]:
     if not pattern.name.endswith(TABLES_AND_SHARDS):
         hint = f" For the published set, pack torchvision:{src}." if src in benchmarks.DATA_SETS else ""
         raise UserError(f"No folder at {src}.{hint}")
-    files = []
+    files: list[Path] = []
     for name in [str(pattern)] if pattern.exists() else braceexpand(str(pattern), escape=False):
         matches = [name] if os.path.exists(name) else sorted(glob.glob(name))
         if not matches:

@@ -32,7 +32,9 @@ def from_torchvision(name: str, downloads: Path, scratch: Path) -> Source:
     loader, splits = DATA_SETS[name]
     for split, arguments in splits.items():
         try:
-            data = getattr(datasets, loader)(downloads, **arguments, **({} if name == "imagenet" else {"download": True}))
+            data = getattr(datasets, loader)(
+                downloads, **arguments, **({} if name == "imagenet" else {"download": True})
+            )
         except (RuntimeError, OSError) as error:
             cause = " ".join(str(error).split())[:200]
             raise UserError(f"Cannot load {name}: {cause} Put its archives in {downloads}, or set --root.") from error
@@ -45,7 +47,9 @@ def from_torchvision(name: str, downloads: Path, scratch: Path) -> Source:
             continue
         for number, (image, label) in enumerate(data):
             image.save(encoded := io.BytesIO(), "PNG", compress_level=1)
-            source.add(f"{split}/{number}", split, classes[label] if label >= 0 else None, *spool.put(encoded.getvalue()))
+            source.add(
+                f"{split}/{number}", split, classes[label] if label >= 0 else None, *spool.put(encoded.getvalue())
+            )
     return source
 
 

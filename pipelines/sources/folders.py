@@ -12,7 +12,9 @@ from fastssl.pipelines.sources.source import SPLIT_NAMES, Reject, Source
 LITTER = {"thumbs.db", "desktop.ini", "__macosx", "$recycle.bin", "system volume information", "@eadir", "icon\r"}
 
 
-def walk(folder: str | Path, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[tuple[str, os.stat_result]]:
+def walk(
+    folder: str | Path, prefix: str = "", above: frozenset[str] = frozenset()
+) -> Iterator[tuple[str, os.stat_result]]:
     """Each visible file's relative name and status, in sorted order. Links are followed, but not round a loop."""
     real = os.path.realpath(folder)
     if real in above or (prefix and is_packed(Path(folder))):

@@ -34,7 +34,9 @@ def from_parquet(paths: list[Path], source: Source, scratch: Path) -> Source:
             elif names and value is not None and value not in range(len(names)):
                 source.rejects.append(Reject(name, f"label {value} is not one of the {len(names)} classes"))
             else:
-                source.add(name, split, None if value is None else names[value] if names else str(value), *spool.put(data))
+                source.add(
+                    name, split, None if value is None else names[value] if names else str(value), *spool.put(data)
+                )
     return source if declared else source.sort_classes()
 
 

@@ -49,7 +49,9 @@ class Source:
     def label(self, name: str) -> int:
         return self._labels.setdefault(unicodedata.normalize("NFC", name), len(self._labels))
 
-    def add(self, name: str, split: str, label: str | None, size: int, file: str | None = None, offset: int = 0) -> None:
+    def add(
+        self, name: str, split: str, label: str | None, size: int, file: str | None = None, offset: int = 0
+    ) -> None:
         if label is None and split in EVALUATION_SPLITS:
             self.rejects.append(Reject(name, f"in the {split} split with no label"))
             return

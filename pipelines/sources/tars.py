@@ -46,8 +46,8 @@ def _list(path: Path, spool: Spool | None) -> list[Sample]:
         with tarfile.open(path) as tar:
             samples = list(_samples(tar, path, spool))
             # tarfile takes a cut or garbled header for the end of the archive; the true end is zeros.
-            tar.fileobj.seek(tar.offset)  # type: ignore[attr-defined]
-            if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # type: ignore[attr-defined]
+            tar.fileobj.seek(tar.offset)
+            if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
             return samples
     except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
@@ -68,7 +68,9 @@ def _samples(tar: tarfile.TarFile, path: Path, spool: Spool | None) -> Iterator[
         for member in group:
             suffix = member.name.rpartition(".")[2].lower()
             if is_image_name(member.name):
-                images.append((member.name, spool.put(content(member)) if spool else (member.size, file, member.offset_data)))
+                images.append(
+                    (member.name, spool.put(content(member)) if spool else (member.size, file, member.offset_data))
+                )
             elif suffix == "cls" or (suffix == "json" and label is None):
                 try:
                     label = _label(content(member), suffix)

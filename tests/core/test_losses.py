@@ -188,10 +188,12 @@ def test_softmatch():
     q = case.p(case.u[0])
     c = unit_sum(q / (0.1 / C + 0.9 * q.mean(0))).max(1)
     m, v = 0.1 / C + 0.9 * c.mean(), 0.1 + 0.9 * c.var(ddof=1)
-    case.check((np.exp(-np.minimum(c - m, 0) ** 2 / (v / 2)) * entropy(hard(q), case.p(case.u[1]))).mean())
+    case.check((np.exp(-(np.minimum(c - m, 0) ** 2) / (v / 2)) * entropy(hard(q), case.p(case.u[1]))).mean())
 
 
-@pytest.mark.parametrize("settings", [{}, {"labeled_view": "strong"}, {"tmi_weight": 0}, {"weight": 0}, {"tmi_weight": 1}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"labeled_view": "strong"}, {"tmi_weight": 0}, {"weight": 0}, {"tmi_weight": 1}]
+)
 def test_usadtm(settings):
     case = Case("usadtm", threshold=0.6, **settings)
     labels = match(case, 0.6)

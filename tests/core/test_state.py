@@ -34,7 +34,9 @@ def test_curriculum(mapping, warmup, seed):
         c, y = probs.numpy().max(1), probs.numpy().argmax(1)
         sigma = np.array([(u == k).sum() for k in range(C)])
         beta = sigma / max(sigma.max(), (u == -1).sum() * warmup, 1)
-        thresholds = 0.9 * {"convex": beta / (2 - beta), "linear": beta, "concave": np.log(1 + beta) / np.log(2)}[mapping]
+        thresholds = (
+            0.9 * {"convex": beta / (2 - beta), "linear": beta, "concave": np.log(1 + beta) / np.log(2)}[mapping]
+        )
         np.testing.assert_allclose(gate.thresholds(), thresholds, atol=1e-6)
         np.testing.assert_array_equal(gate(probs, ids), c >= thresholds[y])
         for i in np.flatnonzero(c >= 0.9):
@@ -51,7 +53,7 @@ def test_freematch_and_softmatch_statistics():
         np.testing.assert_array_equal(free(probs, ids), q.max(1) >= (g * p / p.max())[q.argmax(1)])
         c = (q / p).max(1) / (q / p).sum(1)
         m, v = 0.8 * m + 0.2 * c.mean(), 0.8 * v + 0.2 * c.var(ddof=1)
-        np.testing.assert_allclose(soft(probs, ids), np.exp(-np.minimum(c - m, 0) ** 2 / (v / 2)), atol=1e-4)
+        np.testing.assert_allclose(soft(probs, ids), np.exp(-(np.minimum(c - m, 0) ** 2) / (v / 2)), atol=1e-4)
 
 
 @pytest.mark.parametrize("length", [1, 2, 7])

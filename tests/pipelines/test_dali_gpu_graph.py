@@ -13,7 +13,11 @@ from fastssl.pipelines.engines.dali import build  # noqa: E402
 def test_the_gpu_graph_is_valid_and_keeps_pixels_on_the_gpu(style):
     pipeline = build(Policy(Augment(style=style), 32, (0.5,) * 3, (0.25,) * 3), (None, 3), 8, True, None)
     assert pipeline.serialize()
-    known = {"cpu": backend.RegisteredCPUOps(), "gpu": backend.RegisteredGPUOps(), "mixed": backend.RegisteredMixedOps()}
+    known = {
+        "cpu": backend.RegisteredCPUOps(),
+        "gpu": backend.RegisteredGPUOps(),
+        "mixed": backend.RegisteredMixedOps(),
+    }
     placed = {(operator._op.schema_name, operator._op.device) for operator in pipeline._ops}
     assert [(name, device) for name, device in placed if name not in known[device]] == []
     assert {("decoders__Image", "mixed"), ("WarpAffine", "gpu"), ("Equalize", "gpu"), ("Filter", "gpu")} <= placed

@@ -41,7 +41,9 @@ def differences(name, device, policy, images, views, form="PNG"):
     for output in outputs:
         assert output.device == device and output.dtype == torch.float32
         assert output.is_contiguous(memory_format=torch.channels_last)
-    return [np.abs(engine.pixels(o).astype(int) - reference.render(files, p, policy.size)) for o, p in zip(outputs, plans)]
+    return [
+        np.abs(engine.pixels(o).astype(int) - reference.render(files, p, policy.size)) for o, p in zip(outputs, plans)
+    ]
 
 
 def small_images(size):

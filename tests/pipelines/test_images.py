@@ -65,7 +65,10 @@ FORMS = {
     "16-bit png": (encoded(deep(65535)), GREY),
     "12 bits in a tiff": (encoded(deep(4095), "TIFF"), GREY),
     "float tiff": (encoded(Image.fromarray(LEVELS.astype(np.float32)), "TIFF"), GREY),
-    "16-bit colour": (raw_png(96, 96, 16, b"".join(b"\0" + row.repeat(2).tobytes() for row in np.asarray(SCENE))), SCENE),
+    "16-bit colour": (
+        raw_png(96, 96, 16, b"".join(b"\0" + row.repeat(2).tobytes() for row in np.asarray(SCENE))),
+        SCENE,
+    ),
 }
 
 
@@ -107,5 +110,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 
 def test_heic_without_its_extra_names_the_fix():
     code = "import sys; sys.modules['pillow_heif'] = None; from fastssl.pipelines.images import standardise as s"
-    done = subprocess.run([sys.executable, "-c", f"{code}; s(sys.stdin.buffer.read())"], input=FORMS["HEIF"][0], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", f"{code}; s(sys.stdin.buffer.read())"], input=FORMS["HEIF"][0], capture_output=True
+    )
     assert b"[heic]" in done.stderr.splitlines()[-1]

@@ -17,11 +17,17 @@ from fastssl.tools.pack import open_data
 
 def source_samples(folder, data, split):
     ids = set(data.ids(split))
-    return [((folder / path).read_bytes(), data.classes.index(path.split("/")[1])) for i, path in enumerate(data.paths()) if i in ids]
+    return [
+        ((folder / path).read_bytes(), data.classes.index(path.split("/")[1]))
+        for i, path in enumerate(data.paths())
+        if i in ids
+    ]
 
 
 def test_plain_webdataset_reads_the_shards(folder, packed):
-    samples = list(webdataset.WebDataset([str(path) for path in sorted(packed.glob("train-*.tar"))], shardshuffle=False))
+    samples = list(
+        webdataset.WebDataset([str(path) for path in sorted(packed.glob("train-*.tar"))], shardshuffle=False)
+    )
     assert [(s["png"], int(s["cls"])) for s in samples] == source_samples(folder, PackedData(packed), "train")
     assert len({s["cls"] for s in samples[:10]}) == 3  # shuffled, though the source is sorted by class
 

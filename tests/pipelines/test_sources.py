@@ -39,7 +39,14 @@ def test_split_folders(tmp_path):
         "test/dog/1.png": ("test", "dog"),
         "unlabelled/x/y/1.png": ("unlabeled", None),
     }
-    tree(tmp_path / "src", *expected, "Train/dog/._1.png", "Train/.trash/1.png", "__MACOSX/a/1.png", "Train/dog/Thumbs.db")
+    tree(
+        tmp_path / "src",
+        *expected,
+        "Train/dog/._1.png",
+        "Train/.trash/1.png",
+        "__MACOSX/a/1.png",
+        "Train/dog/Thumbs.db",
+    )
     (tmp_path / "src/Train/dog/loop").symlink_to(tmp_path / "src/Train")
     data = pack(tmp_path)
     assert contents(data) == expected and data.classes == ["dog", "zebra", "猫"] and data.rejects() == []
@@ -79,8 +86,17 @@ def test_a_copy_of_a_test_image_is_kept_out_of_training(tmp_path, keep):
 def foreign_shards(root, mode="w", suffix="tar"):
     root.mkdir()
     members = {
-        "in1k-train-0": {"n01/a.b.jpg": encoded(image(0), "JPEG"), "n01/a.b.cls": b"10", "x" * 150 + ".png": encoded(image(1))},
-        "in1k-train-1": {"k.json": b'{"label": 2}', "k.webp": encoded(image(2), "WEBP"), "bad.jpg": b"?", "bad.cls": b"2"},
+        "in1k-train-0": {
+            "n01/a.b.jpg": encoded(image(0), "JPEG"),
+            "n01/a.b.cls": b"10",
+            "x" * 150 + ".png": encoded(image(1)),
+        },
+        "in1k-train-1": {
+            "k.json": b'{"label": 2}',
+            "k.webp": encoded(image(2), "WEBP"),
+            "bad.jpg": b"?",
+            "bad.cls": b"2",
+        },
         "in1k-validation-0": {"c.jpeg": encoded(image(3).convert("CMYK"), "JPEG"), "c.cls": b"10\n"},
     }
     for name, files in members.items():
@@ -159,7 +175,11 @@ def test_torchvision_svhn_puts_extra_in_the_pool(tmp_path, monkeypatch):
         scipy.io.savemat(tmp_path / name, {"X": np.zeros((32, 32, 3, 2), np.uint8), "y": [[10], [3]]})
         monkeypatch.setitem(SVHN.split_list, split, ["", name, utils.calculate_md5(tmp_path / name)])
     found = contents(pack(tmp_path, "torchvision:svhn", root=tmp_path))
-    assert (found["train/0"], found["test/1"], found["unlabeled/1"]) == (("train", "0"), ("test", "3"), ("unlabeled", None))
+    assert (found["train/0"], found["test/1"], found["unlabeled/1"]) == (
+        ("train", "0"),
+        ("test", "3"),
+        ("unlabeled", None),
+    )
 
 
 def test_torchvision_imagenet(tmp_path):

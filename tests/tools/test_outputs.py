@@ -35,7 +35,9 @@ class Page(HTMLParser):
 def test_predict_reproduces_eval_from_files_and_packed_data(folder, packed, tmp_path):
     result = fastssl.train("tiny", packed, tmp_path, **QUICK | {"steps": 5})
     for rows in (fastssl.predict(tmp_path, folder / "test"), fastssl.predict(tmp_path, packed)[:31]):
-        assert 100 * np.mean([row["label"] == row["path"].split("/")[-2] for row in rows]) == pytest.approx(result["top1"])
+        assert 100 * np.mean([row["label"] == row["path"].split("/")[-2] for row in rows]) == pytest.approx(
+            result["top1"]
+        )
     assert result["top1"] < 100
 
 
@@ -54,8 +56,15 @@ def test_predict_finds_wrong_labels_and_images_worth_labeling(run, tmp_path):
     root = write_folder(tmp_path, {"train": 9, "unlabeled": 9})
     (root / "train/down/train1.png").rename(root / "train/plain/wrong.png")
     (suspect,) = fastssl.predict(run, root, suspect=5)
-    assert (suspect["path"], suspect["label"], suspect["given_label"]) == (f"{root}/train/plain/wrong.png", "down", "plain")
-    every = {row["path"]: row["confidence"] - row["confidence_2"] for row in fastssl.predict(run, root / "unlabeled", top_k=2)}
+    assert (suspect["path"], suspect["label"], suspect["given_label"]) == (
+        f"{root}/train/plain/wrong.png",
+        "down",
+        "plain",
+    )
+    every = {
+        row["path"]: row["confidence"] - row["confidence_2"]
+        for row in fastssl.predict(run, root / "unlabeled", top_k=2)
+    }
     chosen = fastssl.predict(run, root, label_next=3)
     assert chosen[0]["path"] == min(every, key=every.get) and sorted(row["label"] for row in chosen) == CLASSES
 
@@ -85,7 +94,11 @@ def test_users_text_stays_text(tmp_path, monkeypatch):
     assert all(name in page.text for name in [*HOSTILE, "<b>run"]) and "script" not in {tag for tag, _ in page.tags}
     links = [value for _, attributes in page.tags for key, value in attributes.items() if key in ("src", "href")]
     assert all(link.startswith(("data:", "#")) for link in links)
-    charts = [xml.etree.ElementTree.fromstring(base64.b64decode(link.partition(",")[2])) for link in links if "svg+xml" in link]
+    charts = [
+        xml.etree.ElementTree.fromstring(base64.b64decode(link.partition(",")[2]))
+        for link in links
+        if "svg+xml" in link
+    ]
     assert len(charts) == 10 and set(HOSTILE[1:]) <= set(charts[-1].itertext())
 
     monkeypatch.chdir(root)

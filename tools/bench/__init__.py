@@ -71,7 +71,9 @@ def bench(
         say(f"Timing {part} ...")
         job = {"part": part, "seconds": seconds, "trace": str(Path(out, "trace.json")) if trace and out else None}
         # A baseline gets its best worker count. On a CPU, workers take cores from the model.
-        counts = ([cores // 2, cores] if setup.device.type == "cuda" else [0, cores]) if part in ("plain", "usb") else [0]
+        counts = (
+            ([cores // 2, cores] if setup.device.type == "cuda" else [0, cores]) if part in ("plain", "usb") else [0]
+        )
         trials = [_in_own_process(config, job | {"workers": workers}) for workers in counts]
         result["parts"][part] = max(trials, key=lambda trial: trial.get("steps_per_second", 0))
         result["verdict"] = verdict(result)
@@ -99,7 +101,9 @@ def _generated(config: Config) -> Path:
     """JPEGs of ImageNet's size in 1,000 classes, or PNGs of the recipe's size in 10, made once."""
     side = 32 if config.image_size == "auto" else config.image_size
     large = config.augment.style == "crop"
-    sizes, form, classes, count = (synthetic.IMAGENET_SIZES, "JPEG", 1000, 2000) if large else ([(side, side)], "PNG", 10, 10_000)
+    sizes, form, classes, count = (
+        (synthetic.IMAGENET_SIZES, "JPEG", 1000, 2000) if large else ([(side, side)], "PNG", 10, 10_000)
+    )
     packed = cache_folder() / f"generated-{'imagenet' if large else side}"
     packed.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{packed}.lock"), tempfile.TemporaryDirectory() as scratch:

@@ -69,7 +69,10 @@ def _batches(setup: Setup, labeled: Dataset, unlabeled: Dataset, workers: int) -
 class PlainViews(Dataset):
     def __init__(self, images: Images, labels: np.ndarray, policy: Policy, with_strong: bool) -> None:
         self.images, self.labels, self.policy = images, labels, policy
-        resize, crop = transforms.Resize(int(policy.size / policy.crop_share)), transforms.RandomResizedCrop(policy.size)
+        resize, crop = (
+            transforms.Resize(int(policy.size / policy.crop_share)),
+            transforms.RandomResizedCrop(policy.size),
+        )
         self.views = _transforms(policy, [self._strong], resize, [crop])[: 1 + with_strong]
 
     def __len__(self) -> int:
@@ -104,7 +107,9 @@ def plain(setup: Setup, workers: int) -> Loop:
     latest, tau = torch.full((len(setup.selection.pool),), classes, device=device), config.method["threshold"]
 
     def step(batch: Any) -> None:
-        (_, labels, labeled), (ids, _, weak, strong) = ([t.to(device, non_blocking=True) for t in part] for part in batch)
+        (_, labels, labeled), (ids, _, weak, strong) = (
+            [t.to(device, non_blocking=True) for t in part] for part in batch
+        )
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
             logits = forward(torch.cat([labeled, weak, strong]).contiguous(memory_format=torch.channels_last)).float()
         on_labeled, on_weak, on_strong = logits.split([len(labeled), len(weak), len(strong)])

@@ -32,7 +32,15 @@ def method_costs(device: torch.device, seconds: float) -> list[dict[str, Any]]:
                     work = Replayed(work)
                 rate = measure(lambda draw, work=work: work(*draw), itertools.cycle(draws), device, seconds)  # type: ignore[misc]
                 size = sum(buffer.nbytes for buffer in state.buffers()) if state is not None else None
-                rows.append({"work": name, "classes": classes, "pool": pool, "ms": 1000 / rate["steps_per_second"], "state_bytes": size})
+                rows.append(
+                    {
+                        "work": name,
+                        "classes": classes,
+                        "pool": pool,
+                        "ms": 1000 / rate["steps_per_second"],
+                        "state_bytes": size,
+                    }
+                )
     return rows
 
 
@@ -45,7 +53,9 @@ def _works(classes: int, pool: int, device: torch.device) -> Iterator[tuple[str,
         from semilearn.algorithms.flexmatch.utils import FlexMatchThresholdingHook
 
         hook, algorithm = FlexMatchThresholdingHook(pool, classes), SimpleNamespace(p_cutoff=0.95)
-        hook.selected_label[::2].random_(classes)  # halfway through warm-up: its time depends on its state, ours does not
+        hook.selected_label[::2].random_(
+            classes
+        )  # halfway through warm-up: its time depends on its state, ours does not
         yield "USB's CPL", lambda probs, ids: hook.masking(algorithm, probs, ids, softmax_x_ulb=False), None
 
     labels = torch.arange(classes * LABELS_PER_CLASS) % classes

@@ -32,7 +32,9 @@ def verdict(result: Result) -> str | None:
         if config["augment"]["style"] == "shift":
             advice = "--engine torch" if result["engine"] == "dali" else "a lower augment.count"
         else:
-            advice = "`pack --max-side 384`, the other --engine, or on a slow disk shuffle_window=8 and more read_threads"
+            advice = (
+                "`pack --max-side 384`, the other --engine, or on a slow disk shuffle_window=8 and more read_threads"
+            )
         return f"The pipeline limits the run: it costs {share:.0%} of the time. Try {advice}."
     if result["device"] == "cpu":
         advice = "a GPU, a smaller model or image_size, or a lower unlabeled_ratio"
@@ -62,9 +64,19 @@ def as_text(result: Result) -> str:
         for part, title in TITLES.items()
         if (rate := _rate(result, part))
     ]
-    header = ["", "steps/s", "images/s", "data wait", "memory", "MFU", "first step, warm-up", "whole recipe", "our gain"]
+    header = [
+        "",
+        "steps/s",
+        "images/s",
+        "data wait",
+        "memory",
+        "MFU",
+        "first step, warm-up",
+        "whole recipe",
+        "our gain",
+    ]
     blocks = [
-        f"{result['recipe']}, {result['method']}, engine {result['engine']}, {result['precision']}, on {result['hardware']}",
+        "{recipe}, {method}, engine {engine}, {precision}, on {hardware}".format(**result),
         table(header, rows) if rows else None,
         result["verdict"],
     ]
@@ -74,7 +86,13 @@ def as_text(result: Result) -> str:
         blocks.append(f"Weak + strong pairs a second on one core: {mine * unlabeled:,.0f}{against}.")
     if costs := parts.get("methods", {}).get("costs"):
         rows = [
-            [c["work"], c["classes"], f"{c['pool']:,}", f"{c['ms']:.3f}", f"{c['state_bytes'] / 1e6:,.1f}" if c["state_bytes"] else ""]
+            [
+                c["work"],
+                c["classes"],
+                f"{c['pool']:,}",
+                f"{c['ms']:.3f}",
+                f"{c['state_bytes'] / 1e6:,.1f}" if c["state_bytes"] else "",
+            ]
             for c in costs
         ]
         blocks.append(table(["own work for 128 + 128 images", "classes", "pool", "ms a step", "state (MB)"], rows))
@@ -88,7 +106,9 @@ def draw(result: Result, path: Path) -> None:
     seconds = {title: 1 / rate for part, title in TITLES.items() if (rate := _rate(result, part))}
     if seconds:
         with chart(file := io.BytesIO(), "png", (7, 3)) as axes:
-            bars = axes.barh(list(seconds), list(seconds.values()), color=["C0" if t == TITLES["both"] else "0.7" for t in seconds])
+            bars = axes.barh(
+                list(seconds), list(seconds.values()), color=["C0" if t == TITLES["both"] else "0.7" for t in seconds]
+            )
             axes.bar_label(bars, fmt="%.3g", padding=3)
             axes.set(xlabel="seconds a step", title=f"{result['recipe']} on {result['hardware']}")
             axes.invert_yaxis()

@@ -15,7 +15,9 @@ WINDOWS = 5
 WARM_UP = 4  # steps: enough for a CUDA graph's capture, and for the heap to stop growing
 
 
-def measure(step: Callable[[Any], object], batches: Iterator[Any], device: torch.device, seconds: float) -> dict[str, float]:
+def measure(
+    step: Callable[[Any], object], batches: Iterator[Any], device: torch.device, seconds: float
+) -> dict[str, float]:
     """The median rate of several windows, their spread, and the warm-up apart."""
 
     def window(steps: int) -> tuple[float, float]:

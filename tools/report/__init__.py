@@ -33,7 +33,9 @@ def report(runs: PathLike | Sequence[PathLike], out: PathLike | None = None) -> 
     places = [run.folder.resolve() for run in folders]
     common = os.path.commonpath([place.parent for place in places])
     sections = [_section(run, str(place.relative_to(common))) for run, place in zip(folders, places)]
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
+    )
     environment.filters["duration"] = duration
     curves = charts.curves({section["name"]: section["records"] for section in sections})
     page = environment.get_template("page.html").render(sections=sections, curves=curves)
@@ -44,7 +46,13 @@ def report(runs: PathLike | Sequence[PathLike], out: PathLike | None = None) -> 
 def _section(run: Run, name: str) -> dict[str, Any]:
     classes, config, records = run.card()["classes"], read_config(run.config_path), read_records(run.metrics_path)
     latest = {key: value for record in records for key, value in record.items()} | (run.result() or {})
-    section = {"name": name, "config": config, "settings": dump(config), "records": records, "latest": latest}
+    section: dict[str, Any] = {
+        "name": name,
+        "config": config,
+        "settings": dump(config),
+        "records": records,
+        "latest": latest,
+    }
     section["charts"] = charts.pseudo_labels(records, classes)
     try:
         seen = probe(run)

@@ -43,7 +43,9 @@ def _series(records: list[Record], key: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _legend(axes: Any, handles: list[Any], names: list[str]) -> None:
-    axes.legend(handles, map(_short, names), loc="center left", bbox_to_anchor=(1, 0.5), labelspacing=0.2, handlelength=1)
+    axes.legend(
+        handles, map(_short, names), loc="center left", bbox_to_anchor=(1, 0.5), labelspacing=0.2, handlelength=1
+    )
 
 
 def curves(runs: dict[str, list[Record]]) -> Charts:
@@ -52,7 +54,9 @@ def curves(runs: dict[str, list[Record]]) -> Charts:
         series = [(number, name, *_series(records, key)) for number, (name, records) in enumerate(runs.items())]
         if series := [one for one in series if len(one[2])]:
             with _chart(charts, title) as axes:
-                lines = [axes.plot(x, y, ".-" if len(x) < 30 else "-", color=COLOURS[n % 20])[0] for n, _, x, y in series]
+                lines = [
+                    axes.plot(x, y, ".-" if len(x) < 30 else "-", color=COLOURS[n % 20])[0] for n, _, x, y in series
+                ]
                 axes.set_xlabel("step")
                 axes.grid(alpha=0.25)
                 if key in ("images_per_second", "data_wait", "mask_rate"):
@@ -69,7 +73,9 @@ def pseudo_labels(records: list[Record], classes: list[str]) -> Charts:
     if len(steps):
         with _chart(charts, "Threshold of each class") as axes:
             if few:
-                _legend(axes, [axes.plot(steps, line, color=c, lw=1)[0] for line, c in zip(thresholds.T, COLOURS)], classes)
+                _legend(
+                    axes, [axes.plot(steps, line, color=c, lw=1)[0] for line, c in zip(thresholds.T, COLOURS)], classes
+                )
             else:
                 lowest, low, middle, high, highest = np.percentile(thresholds, [0, 10, 50, 90, 100], axis=1)
                 axes.fill_between(steps, lowest, highest, color=COLOURS[0], alpha=0.15, label="all classes")
@@ -98,7 +104,9 @@ def confusion(seen: Probe, classes: list[str]) -> Charts:
     shown, title = np.arange(len(classes)), f"Confusion on {len(truth):,} of {seen.evaluation_size:,} evaluation images"
     if len(classes) > SHOWN_CLASSES:
         wrong = truth != predicted
-        shown = np.sort(np.argsort(-np.bincount(np.r_[truth[wrong], predicted[wrong]], minlength=len(classes)))[:SHOWN_CLASSES])
+        shown = np.sort(
+            np.argsort(-np.bincount(np.r_[truth[wrong], predicted[wrong]], minlength=len(classes)))[:SHOWN_CLASSES]
+        )
         title += f", for the {SHOWN_CLASSES} classes most often confused"
     counts = (truth[:, None] == shown).T.astype(int) @ (predicted[:, None] == shown)
     shares = counts / np.maximum(1, (truth[:, None] == shown).sum(axis=0))[:, None]
@@ -125,7 +133,9 @@ def features(seen: Probe, classes: list[str]) -> Charts:
     points = np.vstack([images.features, *templates])
     if len(points) < 5 or points.std(axis=0).max() < 1e-9:
         return charts
-    flat = TSNE(perplexity=min(30, len(points) / 4), metric="cosine", max_iter=500, random_state=0).fit_transform(points)
+    flat = TSNE(perplexity=min(30, len(points) / 4), metric="cosine", max_iter=500, random_state=0).fit_transform(
+        points
+    )
     dots, stars = flat[: len(images.ids)], flat[len(images.ids) :]
     with _chart(charts, "Features by predicted class (t-SNE); stars are the class templates", SQUARE) as axes:
         axes.scatter(*dots[~np.isin(images.predicted, seen.shown)].T, s=8, color="0.85", lw=0)
