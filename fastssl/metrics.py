@@ -81,7 +81,7 @@ def diagnose(record: Record, steps: int, labels: Tensor, classes: list[str]) -> 
     counts = torch.tensor(record["pseudo_label_counts"], dtype=torch.float32)
     top = int(counts.argmax())
     expected = (labels == top).float().mean().item()
-    if counts.sum() >= 50 and counts[top] / counts.sum() > max(0.9, (1 + expected) / 2):
+    if counts.sum() >= 20 and counts[top] / counts.sum() > max(0.9, (1 + expected) / 2):
         return (
             f"The pseudo-labels have collapsed onto one class, '{classes[top]}'. "
             "Try a lower lr, a lower method.weight, more labels, or another seed."

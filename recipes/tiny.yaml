@@ -6,3 +6,5 @@ batch_size: 16
 unlabeled_ratio: 4
 lr: 0.06
 augment: {flip: false, count: 2}
+for_methods:
+  tmi, iic: {lr: 0.003}

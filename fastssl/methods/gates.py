@@ -23,6 +23,7 @@ class GateConfig(Settings):
     curriculum: bool = False
     mapping: Literal["convex", "linear", "concave"] = "convex"
     warmup: bool = True
+    floor: Share = 0  # of the threshold; CPL takes a rare class for a hard one, and would let anything in
 
 
 class Gate(nn.Module):
@@ -69,7 +70,7 @@ class Curriculum(Gate):
     def thresholds(self) -> Tensor:
         learned = self.counts[:-1]
         beta = learned / (self.counts if self.config.warmup else learned).max().clamp(min=1)
-        return self.config.threshold * MAPPINGS[self.config.mapping](beta)
+        return self.config.threshold * MAPPINGS[self.config.mapping](beta).clamp(min=self.config.floor)
 
     def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
         confidence, labels = probs.max(dim=1)

@@ -29,6 +29,8 @@ class TMI(Method):
 
     views = Views(labeled=(), unlabeled=("plain", "weak", "strong"))
     clusters = True
+    # Near uniform predictions the gradient all but vanishes, and SGD never leaves them.
+    defaults = {"optimizer": "adamw", "lr": 0.003}
 
     def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
         information = mutual_information([output.logits for output in student.together(*batch.unlabeled)])

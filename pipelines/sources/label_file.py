@@ -91,6 +91,7 @@ def _rows(path: Path) -> Iterator[tuple[int, str, str, str]]:
                 raise UserError(f"{where} has more cells than the header. Quote any value that holds '{delimiter}'.")
             if "\n" in typed + label:
                 raise UserError(f"{where}: a path or label runs over several lines. Is a quote left open?")
+            label = " ".join(label.replace("\0", " ").split())  # spaces that look alike must not part a class
             if not (typed or label) or [_key(cell) for cell in cells] == header:
                 continue
             if split and split.lower() not in SPLIT_NAMES:

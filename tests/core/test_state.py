@@ -109,3 +109,9 @@ def test_a_head_from_templates_picks_the_nearest_class():
     features = torch.tensor([[5.0, 1], [5, 3], [9, 1], [9, 3]])
     weight, bias = head_from_templates(features, torch.tensor([0, 0, 2, 2]), 3, scale=5**0.5)
     torch.testing.assert_close(torch.tensor([4.0, 8]) @ weight.T + bias, torch.tensor([3.0, 0, -3]))
+
+
+def test_a_floor_holds_a_rare_class_threshold_up():
+    gate = Curriculum(3, N, GateConfig(threshold=0.9, mapping="linear", warmup=False, floor=0.5))
+    gate.update(torch.arange(8), torch.tensor([0, 0, 0, 0, 1, 1, 1, 2]), torch.ones(8, dtype=torch.bool))
+    assert gate.thresholds().tolist() == pytest.approx([0.9, 0.675, 0.45])

@@ -19,6 +19,7 @@ SAME = {
     "tabs": CLEAN.replace(",", "\t"),
     "backslashes": CLEAN.replace("x/", ".\\x\\"),
     "spaces": CLEAN.replace(",", " , "),
+    "hard spaces": CLEAN.replace("NA", "\xa0NA\0"),
     "quotes": CLEAN.replace("007", '"007"'),
     "empty rows": CLEAN.replace("\n", "\n,,\n\n"),
     "title": "My labels, by path,,\n\n" + CLEAN,

@@ -152,10 +152,8 @@ def test_a_non_finite_loss_stops_the_run_before_a_checkpoint(packed, tmp_path, r
 def test_a_zero_mask_rate_and_a_collapse_are_announced(packed, tmp_path, capsys):
     fastssl.train("tiny", packed, tmp_path / "zero", **QUICK, method={"name": "fixmatch", "threshold": 1})
     assert capsys.readouterr().err.count("The mask rate is zero") == 1
-    greedy = {"name": "pseudo-label", "threshold": 0, "ramp": 0, "weight": 100}
-    fastssl.train(
-        "tiny", packed, tmp_path / "one", **QUICK | {"steps": 30}, method=greedy, log_every=10, model="test_vit"
-    )
+    greedy = {"name": "fixmatch", "threshold": 0, "weight": 20}
+    fastssl.train("tiny", packed, tmp_path / "one", **QUICK | {"steps": 30}, method=greedy, log_every=10)
     assert "collapsed onto one class" in capsys.readouterr().err
 
 

@@ -33,7 +33,7 @@ class Page(HTMLParser):
 
 
 def test_predict_reproduces_eval_from_files_and_packed_data(folder, packed, tmp_path):
-    result = fastssl.train("tiny", packed, tmp_path, **QUICK | {"steps": 5})
+    result = fastssl.train("tiny", packed, tmp_path, **QUICK | {"steps": 3})
     for rows in (fastssl.predict(tmp_path, folder / "test"), fastssl.predict(tmp_path, packed)[:31]):
         assert 100 * np.mean([row["label"] == row["path"].split("/")[-2] for row in rows]) == pytest.approx(
             result["top1"]

@@ -57,7 +57,7 @@ def test_every_method_trains_with_one_label_a_class_and_resumes_bit_for_bit(pack
 
 
 def test_clusters_are_named_after_classes_in_the_saved_model(packed, tmp_path):
-    result = fastssl.train("tiny", packed, tmp_path, **QUICK | {"method": "tmi", "steps": 60})
+    result = fastssl.train("tiny", packed, tmp_path, **QUICK | {"method": "tmi", "steps": 150})
     assert result["top1"] == fastssl.evaluate(tmp_path)["top1"] == 100
 
 

@@ -1,0 +1,45 @@
+"""What a release stored must open in every later one. The samples are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import CLASSES
+
+import fastssl
+from fastssl.tools.inspect import inspect
+
+SAMPLES = sorted((Path(__file__).parents[1] / "formats").glob("v*"))
+
+
+@pytest.fixture(params=SAMPLES, ids=lambda path: path.name)
+def sample(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "sample"))
+
+
+def test_stored_data_opens(sample):
+    found = inspect("packed")
+    assert found["classes"] == CLASSES
+    assert {name: split["images"] for name, split in found["splits"].items()} == {"test": 3, "train": 9, "unlabeled": 3}
+
+
+def test_a_stored_run_predicts_as_it_did(sample):
+    stored = [json.loads(line) for line in Path("predictions.jsonl").read_text().splitlines()]
+    assert fastssl.predict("run", "packed") == [pytest.approx(row, abs=1e-3) for row in stored]
+    assert fastssl.evaluate("run", "packed")["top1"] == json.loads(Path("run/result.json").read_text())["top1"]
+    assert "usadtm" in fastssl.report("run").read_text(encoding="utf-8")
+
+
+def test_a_stored_checkpoint_resumes(sample, cli):
+    for name in ("result.json", "model.safetensors"):
+        Path("run", name).unlink()
+    assert "from step 20" in cli("train", "run/config.yaml", "--out", "run").err
+    assert fastssl.evaluate("run")["top1"] == 100
+
+
+@pytest.mark.parametrize(("name", "command"), [("packed/manifest.json", "inspect"), ("run/run.json", "eval")])
+def test_a_newer_version_is_refused(sample, refused, name, command):
+    path = Path(name)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    assert "format version 99" in refused(command, path.parent)
