@@ -7,8 +7,12 @@ from collections.abc import Iterable, Sequence
 from tqdm import tqdm
 
 
-def say(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str, any_rank: bool = False) -> None:
+    if any_rank or is_first_rank():
         tqdm.write(message, file=sys.stderr)
 
 

@@ -15,6 +15,11 @@ from fastssl.errors import UserError
 PathLike = str | os.PathLike[str]
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fastssl"
+    return Path(os.environ.get("FASTSSL_CACHE") or default).expanduser()
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Name the file when a write fails: the error of a full disk does not."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastssl.errors import UserError
+from fastssl.files import cache_folder
 
 DeviceName = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -48,6 +49,14 @@ def tune(device: torch.device) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, -1)
         libc.mallopt(mmap_max, 0)
+
+
+def keep_compiled_code() -> None:
+    """torch's own cache is in a temporary folder, which clusters wipe between jobs. A user's choice stands."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
 
 
 def memory_of(device: torch.device) -> int:

@@ -18,7 +18,7 @@ from fastssl.batch import Batch, Loss
 from fastssl.distributed import all_mean, rank, world_size
 from fastssl.errors import UserError
 from fastssl.graphs import Replayed
-from fastssl.hardware import DeviceName, Precision, choose_device, choose_precision, tune
+from fastssl.hardware import DeviceName, Precision, choose_device, choose_precision, keep_compiled_code, tune
 from fastssl.methods import VAT, Method
 from fastssl.metrics import Meter
 from fastssl.networks import Network, Student
@@ -105,6 +105,7 @@ class TrainStep:
         self.graphed = config.cuda_graph and device.type == "cuda" and world_size() == 1 and self.precision != "fp16"
         self._bookkeeping: list[Callable[..., None]] = [self.meter, self._average]
         if self.compiled:
+            keep_compiled_code()
             torch.compiler.reset()  # or several runs in one process use up the limit on recompiling
             self.learner.loss = torch.compile(self.learner.loss, dynamic=False)
             self._bookkeeping = [torch.compile(part, dynamic=False) for part in self._bookkeeping]

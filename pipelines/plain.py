@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastssl.hardware import to_device
+from fastssl.hardware import synchronize, to_device
 from fastssl.pipelines.engines import Engine
 from fastssl.pipelines.prefetch import ahead
 from fastssl.pipelines.shards import PackedData
@@ -31,3 +31,4 @@ def plain_batches(
     for span, encoded in zip(spans, ahead(lambda span: data.read(engine.missing(ids[span])), spans, threads=2)):
         images = plain_view(engine, ids[span], encoded, data.sizes(ids[span]))
         yield images, to_device(torch.from_numpy(labels[span].astype(np.int64)), engine.device)
+        synchronize(engine.device)  # DALI may reuse the memory as soon as it is let go

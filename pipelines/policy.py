@@ -67,6 +67,9 @@ class Plan(NamedTuple):
     magnitudes: np.ndarray  # (n, k)
     cutout: np.ndarray  # (n, 4) left, top, right, bottom
 
+    def rows(self, which: np.ndarray) -> "Plan":
+        return Plan(*(field[which] for field in self))
+
 
 @dataclass(frozen=True)
 class Policy:

@@ -11,15 +11,28 @@ from fastssl.step import StepConfig
 from fastssl.trainer import LoopConfig
 
 Side = Annotated[int, Field(ge=8, le=2048)]
-# These change the weights by rounding at most, so a run may resume with other values.
+# A run may resume with other values of these. They change the weights by rounding at most, or are the places of files
+# whose content has a fingerprint.
 FREE_TO_CHANGE = {
     *LoopConfig.model_fields,
-    *("data", "device", "engine", "precision", "compile", "cuda_graph", "read_threads", "trackers"),
+    *(
+        "data",
+        "labels",
+        "labeled_list",
+        "device",
+        "engine",
+        "precision",
+        "compile",
+        "cuda_graph",
+        "read_threads",
+        "trackers",
+    ),
 }
 
 
 class ModelConfig(Settings):
     data: str | None = None
+    labels: str | None = None
     method: dict[str, Any] = {"name": "flexmatch"}
     steps: PositiveInt | Literal["auto"] = 2**20
     model: str = "wrn_28_2"

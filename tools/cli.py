@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import fastssl
+from fastssl.console import is_first_rank
 from fastssl.errors import Stopped, UserError
 
 Arguments = argparse.Namespace
 ENGINES = ["dali", "torch"]
+LABELS_HELP = "a CSV or TSV with the columns path, label and, if you like, split"
 SETTINGS_HELP = "Any setting can follow as key=value, such as lr=0.01, model=resnet18 or method.threshold=0.9."
 
 
@@ -62,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     def training(add: Callable[..., Any], one_run: bool = True) -> None:
         add("recipe", metavar="RECIPE", help="tiny, finetune, cifar10, imagenet, ... or a YAML file")
         add("--data", help="a folder of images, or a packed one")
+        add("--labels", metavar="FILE", help=LABELS_HELP)
         add("--labels-per-class", type=int, metavar="N", help="use only N labels of each class")
         add("--steps", type=int, metavar="N", help="every schedule scales with it")
         add("--engine", choices=ENGINES)
@@ -79,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_pack)
     add("src", metavar="SRC", help="a folder, tar shards such as 'train-{000..099}.tar', parquet, or torchvision:NAME")
     add("out", metavar="OUT", help="a new folder")
-    add("--labels", metavar="FILE", help="a CSV or TSV with the columns path, label and, if you like, split")
+    add("--labels", metavar="FILE", help=LABELS_HELP)
     add("--max-side", type=int, metavar="N", help="shrink images whose longer side is over N pixels")
     add("--keep-duplicates", action="store_true", help="keep training images that are also in val or test")
     add("--root", metavar="DIR", help="where torchvision keeps its downloads")
@@ -160,7 +163,10 @@ def _numbers(text: str) -> list[int]:
 def _settings(arguments: Arguments) -> dict[str, Any]:
     from fastssl.settings import parse_settings
 
-    flags = {key: getattr(arguments, key, None) for key in ("method", "labels_per_class", "steps", "seed", "engine")}
+    flags = {
+        key: getattr(arguments, key, None)
+        for key in ("method", "labels", "labels_per_class", "steps", "seed", "engine")
+    }
     settings = parse_settings(arguments.words)
     if clash := settings.keys() & {"recipe", "data", "out", "methods", "seeds", "parts", "seconds", "trace", "views"}:
         raise UserError(f"'{min(clash)}' is not a key=value setting; see --help.")
@@ -168,7 +174,7 @@ def _settings(arguments: Arguments) -> dict[str, Any]:
 
 
 def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print(json.dumps(result) if as_json else as_text(result))
 
 

@@ -9,9 +9,9 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from fastssl.console import table
-from fastssl.files import PathLike
+from fastssl.files import PathLike, cache_folder
 from fastssl.pipelines.shards import is_packed
-from fastssl.tools.pack import cache_folder, pack
+from fastssl.tools.pack import pack
 from fastssl.tools.train import train
 
 LABELS_PER_CLASS = 4

@@ -33,9 +33,7 @@ def evaluate(
     make_accelerator(StepConfig(device=device or "auto"))
     model = Trained(run, engine, device)
     location = data or model.config.data or ""
-    packed = open_data(location)
-    if not data and not model.is_own(packed):
-        raise UserError(f"{location} has changed since the run. To score it as it is now, add --data {location}.")
+    packed = open_data(data) if data else model.own_data()
     split = split or next((name for name in EVALUATION_SPLITS if len(packed.ids(name))), None)
     if split:
         ids = packed.ids(split)

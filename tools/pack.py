@@ -5,6 +5,7 @@ import os
 import tempfile
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from filelock import FileLock
 
 from fastssl.console import say
 from fastssl.errors import UserError, some
-from fastssl.files import PathLike, new_folder, writing
+from fastssl.files import PathLike, cache_folder, new_folder, sha256, writing
 from fastssl.pipelines import shards, writer
 from fastssl.pipelines.shards import PackedData, is_packed
 from fastssl.pipelines.sources import open_source
@@ -20,11 +21,6 @@ from fastssl.pipelines.sources.folders import walk
 
 CACHED_MAX_SIDE = 1024  # for training images packed on first use; decoding whole camera files would starve the model
 NAMED_REJECTS = 20
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fastssl"
-    return Path(os.environ.get("FASTSSL_CACHE") or default).expanduser()
 
 
 def pack(
@@ -39,21 +35,21 @@ def pack(
     """Write `src` as webdataset shards in the new folder `out`. `root` is where torchvision keeps its downloads."""
     if max_side is not None and max_side < 8:
         raise UserError(f"--max-side is {max_side}; it must be 8 or more.")
-    if labels and not Path(labels).is_file():
-        raise UserError(f"No label file at {labels}.")
     return _pack(src, Path(out).expanduser(), dict.fromkeys(shards.SPLITS, max_side), labels, keep_duplicates, root)
 
 
-def open_data(location: PathLike) -> PackedData:
+def open_data(location: PathLike, labels: PathLike | None = None) -> PackedData:
     """A packed folder as it is, or a source folder through the cache. One process packs while any others wait."""
     folder = Path(location).expanduser().resolve()
     if is_packed(folder):
+        if labels:
+            raise UserError(f"{location} is packed, with its labels. --labels goes with a folder of images.")
         return PackedData(folder)
     if not folder.is_dir():
         raise UserError(f"No folder at {location}. Give a folder of images, or one that `fastssl pack` wrote.")
     if (folder / shards.INDEX).exists() and (folder / shards.PATHS).exists():
         raise UserError(f"{folder / shards.MANIFEST} is missing. Restore it, or pack again.")
-    listing = hashlib.sha256(os.fsencode(folder))
+    listing = hashlib.sha256(os.fsencode(f"{folder}\0{labels and sha256(_label_file(labels))}"))
     for name, status in walk(folder):
         listing.update(os.fsencode(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0"))
     cached = cache_folder() / f"{folder.name[:40]}-{listing.hexdigest()[:16]}"
@@ -63,7 +59,7 @@ def open_data(location: PathLike) -> PackedData:
         if is_packed(cached):
             return PackedData(cached)
         sides = {split: None if split in shards.EVALUATION_SPLITS else CACHED_MAX_SIDE for split in shards.SPLITS}
-        return _pack(folder, cached, sides)
+        return _pack(folder, cached, sides, labels)
 
 
 def _pack(
@@ -72,25 +68,31 @@ def _pack(
 ) -> PackedData:  # fmt: skip
     with new_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
         downloads = Path(root or cache_folder() / "downloads").expanduser()
-        source = open_source(str(src), Path(scratch), downloads, Path(labels) if labels else None)
+        source = open_source(str(src), Path(scratch), downloads, _label_file(labels) if labels else None)
         writer.write(source, folder, max_sides, keep_duplicates)
     data = PackedData(out)
     counts = ", ".join(f"{span['count']:,} {split}" for split, span in data.manifest["splits"].items() if span["count"])
-    say(f"Packed {counts} images in {len(data.classes):,} classes into {out}.")
-    _tell_what_is_odd(data)
+    packed = f"Packed {counts} images in {len(data.classes):,} classes into {out}."
+    say("\n".join([packed, *_oddities(data)]), any_rank=True)
     return data
 
 
-def _tell_what_is_odd(data: PackedData) -> None:
+def _label_file(labels: PathLike) -> Path:
+    if not (path := Path(labels).expanduser()).is_file():
+        raise UserError(f"No label file at {labels}.")
+    return path
+
+
+def _oddities(data: PackedData) -> Iterator[str]:
     if rejects := sorted(data.rejects(), key=lambda reject: reject["reason"].startswith("not named")):
-        say(f"Left out {len(rejects):,}, all listed in {data.folder / shards.REJECTS}:")
+        yield f"Left out {len(rejects):,}, all listed in {data.folder / shards.REJECTS}:"
         for reject in rejects[:NAMED_REJECTS]:
-            say(f"  {reject['path']}: {reject['reason']}")
+            yield f"  {reject['path']}: {reject['reason']}"
     trained = np.bincount(data.labels[data.ids("train")] + 1, minlength=len(data.classes) + 1)[1:]
     if untrained := [f"'{name}'" for name, count in zip(data.classes, trained) if not count]:
-        say(f"Warning: no training image is labeled {some(untrained)}.")
+        yield f"Warning: no training image is labeled {some(untrained)}."
     spellings = defaultdict(list)
     for name in data.classes:
         spellings["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(f"'{name}'")
     if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        say(f"Warning: {some(alike)} differ only in case or spaces, and are kept as separate classes.")
+        yield f"Warning: {some(alike)} differ only in case or spaces, and are kept as separate classes."

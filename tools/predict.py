@@ -24,6 +24,7 @@ from fastssl.pipelines.plain import plain_batch_size, plain_view
 from fastssl.pipelines.prefetch import ahead
 from fastssl.pipelines.shards import PackedData, is_packed
 from fastssl.pipelines.sources.folders import walk
+from fastssl.tools.pack import open_data
 from fastssl.tools.trained import Trained
 
 Row = dict[str, Any]
@@ -81,7 +82,7 @@ def predict(
 
 def _score(model: Trained, places: list[Path]) -> Iterator[Scored]:
     packed = [PackedData(place) for place in places if is_packed(place)]
-    files = [file for place in places if not is_packed(place) for file in _files(place, model.classes)]
+    files = [file for place in places if not is_packed(place) for file in _files(place, model)]
     scored = 0
     with tqdm(total=len(files) + sum(len(data.index) for data in packed), unit=" images", disable=None) as bar:
         for batch in itertools.chain(_score_files(model, files), *(_score_packed(model, data) for data in packed)):
@@ -92,9 +93,9 @@ def _score(model: Trained, places: list[Path]) -> Iterator[Scored]:
         raise UserError(f"No usable image in {', '.join(map(str, places))}.")
 
 
-def _files(place: Path, classes: list[str]) -> list[tuple[str, int]]:
-    """Each image, with the label that the outermost folder named after a class gives it."""
-    numbers = {name: number for number, name in enumerate(classes)}
+def _files(place: Path, model: Trained) -> list[tuple[str, int]]:
+    """Each image with its label: from the run's label file, or else the outermost folder named after a class."""
+    numbers = {name: number for number, name in enumerate(model.classes)}
 
     def label(folders: list[str]) -> int:
         # A class of trains must not claim the whole of train/.
@@ -104,6 +105,10 @@ def _files(place: Path, classes: list[str]) -> list[tuple[str, int]]:
     if not place.is_dir():
         return [(str(place), label([place.parent.name]))]
     names = [name for name, _ in walk(place) if is_image_name(name) or "." not in name.rpartition("/")[2]]
+    if (labels := model.config.labels) and os.path.isfile(labels) and str(place.resolve()) == model.config.data:
+        data = open_data(place, labels)
+        listed = dict(zip(data.paths(), model.labels_in(data).tolist()))
+        return [(os.path.join(place, name), listed.get(name, -1)) for name in names]
     return [(os.path.join(place, name), label([place.name, *name.split("/")[:-1]])) for name in names]
 
 

@@ -20,7 +20,6 @@ from fastssl.recipes.config import FREE_TO_CHANGE, Config
 from fastssl.run import Run
 from fastssl.settings import flatten
 from fastssl.step import TrainStep, make_accelerator
-from fastssl.tools.pack import cache_folder
 from fastssl.tools.wiring import Setup
 from fastssl.trainer import Trainer
 
@@ -40,7 +39,6 @@ def train(
     config = setup.config
     if absent := [name for name in config.trackers if not find_spec(name)]:
         raise UserError(f"The tracker {absent[0]} is not installed. Run pip install {absent[0]}.")
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))  # torch's own is under /tmp
     accelerator = make_accelerator(config, config.trackers, str(run.folder / "trackers"))
 
     if result := on_main(lambda: _check(run, setup)):
@@ -109,8 +107,7 @@ def _check(run: Run, setup: Setup) -> dict[str, Any] | None:
 
 
 def _deciding(config: Config) -> dict[str, Any]:
-    # The list's place may change: what it selects has a fingerprint.
-    return flatten(config.model_dump(mode="json", exclude=FREE_TO_CHANGE | {"labeled_list"}))
+    return flatten(config.model_dump(mode="json", exclude=FREE_TO_CHANGE))
 
 
 def _claim(run: Run, setup: Setup, held: ExitStack) -> dict[str, Any] | None:

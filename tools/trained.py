@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fastssl.batch import Output
+from fastssl.errors import UserError
 from fastssl.files import PathLike
 from fastssl.hardware import DeviceName, choose_device, tune
 from fastssl.networks import Student
@@ -13,6 +14,7 @@ from fastssl.pipelines.plain import plain_batches
 from fastssl.pipelines.shards import PackedData
 from fastssl.recipes import read_config
 from fastssl.run import Run
+from fastssl.tools.pack import open_data
 
 
 class Trained:
@@ -37,6 +39,12 @@ class Trained:
         """Each image's label as this model numbers it, by class name; -1 for none, or a class that it does not know."""
         numbers = {name: number for number, name in enumerate(self.classes)}
         return np.array([numbers.get(name, -1) for name in data.classes] + [-1])[data.labels]
+
+    def own_data(self) -> PackedData:
+        data = open_data(self.config.data or "", self.config.labels)
+        if not self.is_own(data):
+            raise UserError(f"The images or labels in {self.config.data} have changed since the run.")
+        return data
 
     def is_own(self, data: PackedData) -> bool:
         return data.manifest["fingerprint"] == self.card["data_fingerprint"]

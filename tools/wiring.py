@@ -49,9 +49,9 @@ class Setup:
             raise UserError(
                 f"No file at {config.labeled_list}. Set labeled_list to a file that lists the labeled images."
             )
-        paths = {"data": config.data, "labeled_list": config.labeled_list}
+        data = open_data(config.data, config.labels)
+        paths = {"data": config.data, "labels": config.labels, "labeled_list": config.labeled_list}
         config = config.model_copy(update={k: str(Path(v).expanduser().resolve()) for k, v in paths.items() if v})
-        data = open_data(paths["data"] or "")
         selection = select(data, config)
         config = fill_in(config, data, selection, device, earlier)
         if config.image_start < 1 and size_options(config.model, int(config.image_size)):

@@ -13,6 +13,7 @@ from fastssl.pipelines.policy import Plan, Policy
 
 EngineName = Literal["auto", "dali", "torch"]
 SMALL_IMAGES = 96  # up to this size, batched ops beat DALI's work on each sample
+DECODED_PIXELS = 2**27  # about this many at once, so that a batch of camera files cannot fill the memory
 
 
 class Engine:
@@ -33,6 +34,11 @@ class Engine:
         """A view as (n, size, size, 3) bytes again, to look at."""
         scaled = (view.permute(0, 2, 3, 1).cpu().numpy() * self.policy.std + self.policy.mean) * 255
         return np.rint(scaled).clip(0, 255).astype(np.uint8)
+
+
+def pieces(pixels: np.ndarray, budget: int = DECODED_PIXELS) -> list[np.ndarray]:
+    """Runs of rows that each hold about `budget` pixels at most."""
+    return np.split(np.arange(len(pixels)), np.flatnonzero(np.diff(np.cumsum(pixels) // budget)) + 1)
 
 
 def why_no_dali(device: torch.device) -> str | None:

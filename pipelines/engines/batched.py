@@ -10,11 +10,10 @@ from torch import Tensor
 from torchvision.io import ImageReadMode, decode_image, decode_jpeg
 
 from fastssl.hardware import memory_of, to_device
-from fastssl.pipelines.engines import Engine, ops
+from fastssl.pipelines.engines import Engine, ops, pieces
 from fastssl.pipelines.policy import CUTOUT_FILL, FIRST_WARP, OPS, Plan, Policy, affine, posterize_mask
 
 HELD_SHARE = 0.15  # of the device's memory
-DECODED_PIXELS = 2**26  # at most about this many at once, so that large photos cannot fill the memory
 
 
 class TorchEngine(Engine):
@@ -49,7 +48,7 @@ class TorchEngine(Engine):
         new = np.flatnonzero(~self._filled[slots])
         new = new[np.unique(slots[new], return_index=True)[1]]
         if len(new):
-            (squares,) = self._resample([encoded[i] for i in ids[new].tolist()], [Plan(*(part[new] for part in plan))])
+            (squares,) = self._resample([encoded[i] for i in ids[new].tolist()], [plan.rows(new)])
             self._squares.index_copy_(0, self._send(slots[new]), squares)
             self._filled[slots[new]] = True
         return self._squares.index_select(0, self._send(slots))
@@ -57,11 +56,10 @@ class TorchEngine(Engine):
     def _resample(self, encoded: list[bytes], plans: Sequence[Plan]) -> list[Tensor]:
         """Decode each image once, and cut each plan's square from it."""
         boxes = np.stack([np.hstack([plan.region, plan.scaled, plan.corner]) for plan in plans], axis=1)
-        pixels = np.cumsum(boxes[..., 2:4].max(axis=1).prod(axis=1))
+        pixels = boxes[..., 2:4].max(axis=1).prod(axis=1)
         # On the CPU, decoding frees the interpreter, so large images gain from threads.
-        threads = torch.get_num_threads() if self.device.type != "cuda" and pixels[-1] > len(encoded) * 2**14 else 1
-        budget = DECODED_PIXELS if self.device.type == "cuda" else 2**20
-        groups = np.split(np.arange(len(encoded)), np.flatnonzero(np.diff(pixels // budget)) + 1)
+        threads = torch.get_num_threads() if self.device.type != "cuda" and pixels.mean() > 2**14 else 1
+        groups = pieces(pixels) if self.device.type == "cuda" else pieces(pixels, 2**20)
 
         def squares(rows: np.ndarray) -> list[list[Tensor]]:
             images = self._decode([encoded[row] for row in rows])

@@ -8,7 +8,8 @@ import torch
 from nvidia.dali import Pipeline, fn, math, pipeline_def, types
 from torch import Tensor
 
-from fastssl.pipelines.engines import Engine
+from fastssl.hardware import synchronize
+from fastssl.pipelines.engines import Engine, pieces
 from fastssl.pipelines.policy import CUTOUT_FILL, FIRST_WARP, LUMA, OPS, SMOOTH, Plan, Policy, affine, posterize_mask
 
 Node = Any  # a value in DALI's graph
@@ -24,6 +25,15 @@ class DaliEngine(Engine):
         self._pipelines: dict[tuple[int | None, ...], Pipeline] = {}
 
     def render(self, ids: np.ndarray, encoded: Mapping[int, bytes], plans: Sequence[Plan]) -> list[Tensor]:
+        runs = pieces(np.max([plan.region[:, 2:] for plan in plans], axis=0).prod(axis=1))
+        views = [self._run(ids[rows], encoded, [plan.rows(rows) for plan in plans]) for rows in runs]
+        if len(views) == 1:
+            return views[0]
+        joined = [torch.cat(parts) for parts in zip(*views)]
+        synchronize(self.device)  # DALI may reuse the pieces' memory as soon as they are let go
+        return joined
+
+    def _run(self, ids: np.ndarray, encoded: Mapping[int, bytes], plans: Sequence[Plan]) -> list[Tensor]:
         inputs: dict[str, Any] = {"encoded": [np.frombuffer(encoded[i], np.uint8) for i in ids.tolist()]}
         for view, plan in enumerate(plans):
             inputs |= {f"{name}_{view}": np.ascontiguousarray(v) for name, v in _inputs(plan, self.policy).items()}
@@ -89,8 +99,9 @@ def _view(image: Node, policy: Policy, view: int, slots: int | None) -> Node:
         image = fn.erase(
             image, anchor=given("cutout_at"), shape=given("cutout_size"), axes=SPACE, fill_value=CUTOUT_FILL
         )
-    mean, std = ([255 * value for value in values] for values in (policy.mean, policy.std))
-    return fn.crop_mirror_normalize(image, mean=mean, std=std, dtype=types.FLOAT, output_layout="HWC")
+    # Given for a whole row of pixels, so that the CPU's inner loop is long enough to vectorise.
+    mean, std = (np.tile(255 * np.array(part, np.float32), (1, policy.size, 1)) for part in (policy.mean, policy.std))
+    return fn.normalize(image, mean=mean, stddev=std, axes=[0])
 
 
 def _apply(image: Node, op: Node, level: Node, matrix: Node, size: int) -> Node:
@@ -132,7 +143,9 @@ def _equalize(image: Node, size: int) -> Node:
     """
     white = np.uint8(255)
     ranks = fn.equalize(image ^ white) ^ white
-    is_peak = image == fn.reductions.max(image, axes=SPACE, keep_dims=True)
-    step = (size * size - fn.reductions.sum(is_peak * np.uint8(1), axes=SPACE, keep_dims=True, dtype=types.FLOAT)) / 255
+    is_peak = fn.reinterpret(image == fn.reductions.max(image, axes=SPACE, keep_dims=True), dtype=types.UINT8)
+    step = (size * size - fn.reductions.sum(is_peak, axes=SPACE, keep_dims=True, dtype=types.FLOAT)) / 255
     whole = math.floor(step)
-    return fn.cast(ranks * ((whole > 0) * step / math.max(whole, 1.0)) + image * (whole == 0), dtype=types.UINT8)
+    return fn.cast(
+        ranks * ((whole > 0) * step / math.max(whole, 1.0)) + image * (1.0 * (whole == 0)), dtype=types.UINT8
+    )

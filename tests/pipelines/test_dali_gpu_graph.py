@@ -18,7 +18,7 @@ def test_the_gpu_graph_is_valid_and_keeps_pixels_on_the_gpu(style):
         "gpu": backend.RegisteredGPUOps(),
         "mixed": backend.RegisteredMixedOps(),
     }
-    placed = {(operator._op.schema_name, operator._op.device) for operator in pipeline._ops}
+    placed = {(getattr(one._op, "schema_name", "ExternalSource"), one._op.device) for one in pipeline._ops}
     assert [(name, device) for name, device in placed if name not in known[device]] == []
     assert {("decoders__Image", "mixed"), ("WarpAffine", "gpu"), ("Equalize", "gpu"), ("Filter", "gpu")} <= placed
     for operator in pipeline._ops:

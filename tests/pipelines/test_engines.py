@@ -92,3 +92,12 @@ def test_held_images_are_read_once_and_render_the_same(device):
     assert holding.missing(np.array([3, 5, 7])).tolist() == [7]
     assert torch.equal(holding.render(ids, {}, plans)[0], first)
     assert torch.equal(make_engine("torch", views, device).render(ids, files, plans)[0], first)
+
+
+def test_a_batch_of_large_images_is_decoded_in_pieces(monkeypatch):
+    from fastssl.pipelines.engines import dali, pieces
+
+    monkeypatch.setattr(dali, "pieces", lambda pixels: pieces(pixels, 5000))
+    assert [len(rows) for rows in pieces(np.array([9000, 10, 10, 5000]), 5000)] == [3, 1]
+    (weak,) = differences("dali", torch.device("cpu"), policy(32), small_images(32), ["weak"])
+    assert weak.max() == 0

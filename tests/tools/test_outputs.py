@@ -12,7 +12,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from support import CLASSES, QUICK, write_folder
+from support import CLASSES, QUICK, train_words, write_folder
 
 import fastssl
 
@@ -138,3 +138,18 @@ def test_bench_reports_each_part(packed, tmp_path, cli):
     assert result["parts"]["model"]["flops_per_step"] == pytest.approx(304 * (first + rest) - 80 * first, rel=1e-3)
     assert "limits the run" in printed and "tuned plain PyTorch" in printed
     assert Image.open(tmp_path / "bench.png").width > 500 and json.loads((tmp_path / "trace.json").read_text())
+
+
+def test_a_label_file_serves_train_eval_and_predict(tmp_path, cli, refused):
+    root, labels = write_folder(tmp_path / "src", {"unlabeled": 15}), tmp_path / "labels.csv"
+    rows = [f"unlabeled/unlabeled{n}.png,{CLASSES[n % 3]},{'train' if n < 9 else 'val'}\n" for n in range(12)]
+    labels.write_text("path,label,split\n" + "".join(rows))
+    cli(*train_words(root, tmp_path / "run"), "--labels", labels)
+    assert fastssl.evaluate(tmp_path / "run")["samples"] == 3
+    assert sorted(row["path"][-6:] for row in fastssl.predict(tmp_path / "run", root, label_next=9)) == [
+        "12.png",
+        "13.png",
+        "14.png",
+    ]
+    labels.write_text("path,label,split\n" + "".join(rows[1:]))
+    assert "have changed since the run" in refused("eval", tmp_path / "run")

@@ -17,14 +17,14 @@ from filelock import FileLock
 
 from fastssl.console import say
 from fastssl.errors import UserError, unknown
-from fastssl.files import PathLike, write_json
+from fastssl.files import PathLike, cache_folder, write_json
 from fastssl.hardware import choose_precision, describe
 from fastssl.pipelines.shards import is_packed
 from fastssl.recipes import dump, resolve
 from fastssl.recipes.config import Config
 from fastssl.tools import synthetic
 from fastssl.tools.bench.summary import draw, verdict
-from fastssl.tools.pack import cache_folder, pack
+from fastssl.tools.pack import pack
 from fastssl.tools.wiring import Setup
 
 PARTS = ("both", "model", "pipeline", "plain", "usb", "pairs", "usb-pairs", "methods")
@@ -85,9 +85,7 @@ def bench(
 
 
 def _in_own_process(config: Config, job: dict[str, Any]) -> dict[str, Any]:
-    environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor")} | dict(os.environ)
-    if job["part"].endswith("pairs"):
-        environment["OMP_NUM_THREADS"] = "1"
+    environment = os.environ | ({"OMP_NUM_THREADS": "1"} if job["part"].endswith("pairs") else {})
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.yaml").write_text(dump(config), encoding="utf-8")
         command = [sys.executable, "-m", "fastssl.tools.bench.worker", scratch, json.dumps(job)]

@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fastssl.errors import UserError
 from fastssl.pipelines.selection import select
 from fastssl.pipelines.shards import PackedData
 from fastssl.run import Run
-from fastssl.tools.pack import open_data
 from fastssl.tools.trained import Trained
 
 PIXELS = {"cpu": 2**24, "cuda": 2**32}  # bounds the evaluation sample, so that a report takes a minute at most
@@ -54,9 +52,7 @@ class Probe:
 
 def probe(run: Run) -> Probe:
     model = Trained(run.folder)
-    data = open_data(model.config.data or "")
-    if not model.is_own(data):
-        raise UserError(f"{model.config.data} has changed since the run.")
+    data = model.own_data()
     selection, random = select(data, model.config), np.random.default_rng(0)
 
     def see(ids: np.ndarray) -> Seen:
