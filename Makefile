@@ -15,9 +15,9 @@ test: .venv-dev/installed
 # Uses the Python it is given, so that it runs where nothing can be installed. Each part is on disk as soon as it ends.
 OUT ?= runs/gpu-$(shell date +%Y%m%d-%H%M%S)
 gpu:
-	-timeout 180 $(PYTHON) -m pytest -m gpu -q
-	-timeout 180 $(PYTHON) -m fastssl bench cifar10 --seconds 3 --out $(OUT)/cifar10
-	timeout 230 $(PYTHON) -m fastssl bench imagenet --seconds 3 --parts both,model,pipeline,plain --out $(OUT)/imagenet
+	-timeout 150 $(PYTHON) -m pytest -m gpu -q
+	-timeout 220 $(PYTHON) -m fastssl bench cifar10 --seconds 3 --out $(OUT)/cifar10
+	timeout 220 $(PYTHON) -m fastssl bench imagenet --seconds 3 --out $(OUT)/imagenet
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv

@@ -37,8 +37,8 @@ class StepConfig(OptimConfig):
 def make_accelerator(config: StepConfig, trackers: tuple[str, ...] = (), logs: str | None = None) -> Accelerator:
     """Also joins the other ranks, where a launcher started several."""
     device = choose_device(config.device)
-    precision = choose_precision(config.precision, device)
     tune(device)
+    precision = choose_precision(config.precision, device)
     AcceleratorState._reset_state(reset_partial_state=True)  # or a process keeps the precision of its first run
     return Accelerator(
         cpu=device.type == "cpu",

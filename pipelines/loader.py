@@ -78,8 +78,6 @@ class Loader:
         self.engine = make_engine(config.engine, policy, device, hold=selection.pool)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._in_use: tuple[object, torch.cuda.Event] | None = None
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream())  # for the engine's constants
 
     def __call__(self, start: int, stage: Stage) -> Iterator[tuple[Batch, Tensor]]:
         labeled = np.stack([self.selection.labeled, self.selection.labels], axis=1)

@@ -8,3 +8,4 @@ lr: 0.06
 augment: {flip: false, count: 2}
 for_methods:
   tmi, iic: {lr: 0.003}
+  pseudo-label, flex-pl, pi-model, mean-teacher, vat, mixmatch, remixmatch: {unlabeled_ratio: 1}

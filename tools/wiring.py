@@ -13,9 +13,9 @@ from fastssl.distributed import rank, world_size
 from fastssl.errors import UserError
 from fastssl.evaluation import Labeled, name_clusters, score
 from fastssl.files import PathLike
-from fastssl.hardware import choose_device
+from fastssl.hardware import choose_device, choose_precision
+from fastssl.head import template_head
 from fastssl.methods import Method, Task
-from fastssl.methods.templates import head_from_templates
 from fastssl.networks import Network, Student, create_network, feature_width, size_options
 from fastssl.pipelines.engines import Engine, choose_engine, make_engine
 from fastssl.pipelines.loader import Loader
@@ -28,7 +28,8 @@ from fastssl.recipes.config import Config
 from fastssl.step import TrainStep
 from fastssl.tools.pack import open_data
 
-TEMPLATE_IMAGES = 32  # a class; more hardly move a mean
+TEMPLATE_LABELED = 32  # a class; more hardly move a mean
+TEMPLATE_UNLABELED = 1000
 
 
 @dataclass(frozen=True)
@@ -116,14 +117,18 @@ class Setup:
         head = network.get_classifier()
         if not isinstance(head, torch.nn.Linear):
             raise UserError(f"{self.config.model} has no plain linear head to start. Set template_head=0.")
-        ids = self.selection.pool[self.selection.labeled]
-        ids = np.concatenate([ids[self.selection.labels == c][:TEMPLATE_IMAGES] for c in range(len(self.data.classes))])
-        student, labels = Student(network.eval()), self.data.labels[ids]
-        features = torch.cat(
-            [student(images).features for images, _ in plain_batches(self._engine(), self.data, ids, labels)]
-        )
-        known = torch.from_numpy(labels).to(self.device, torch.int64)
-        weight, bias = head_from_templates(features, known, len(self.data.classes), self.config.template_head)
+        student, engine = Student(network.eval(), choose_precision(self.config.precision, self.device)), self._engine()
+
+        def features(ids: np.ndarray) -> torch.Tensor:
+            batches = plain_batches(engine, self.data, ids, self.data.labels[ids])
+            return torch.cat([student(images).features for images, _ in batches]).cpu()
+
+        chosen, classes = self.selection, len(self.data.classes)
+        rows = np.concatenate([np.flatnonzero(chosen.labels == label)[:TEMPLATE_LABELED] for label in range(classes)])
+        labeled, labels = features(chosen.pool[chosen.labeled[rows]]), torch.from_numpy(chosen.labels[rows])
+        others = np.random.default_rng(self.config.seed).permutation(np.delete(chosen.pool, chosen.labeled))
+        pool = features(others[:TEMPLATE_UNLABELED]) if len(others) and self.method.views.unlabeled else labeled[:0]
+        weight, bias = template_head(labeled, labels, pool, classes, self.config.template_head)
         head.weight.copy_(weight)
         if head.bias is not None:
             head.bias.copy_(bias)

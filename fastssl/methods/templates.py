@@ -1,7 +1,6 @@
 """USADTM's deformable template matching."""
 
 import torch
-import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
@@ -53,18 +52,3 @@ class Templates(nn.Module):
         cosines = (dots / (features.norm(dim=1, keepdim=True) * norms).clamp(min=1e-12)).masked_fill(empty, -1)
         distances = (norms**2 - 2 * dots).masked_fill(empty, torch.inf)  # squared, less the feature's own norm
         return torch.where((cosines.argmax(dim=1) == distances.argmin(dim=1))[:, None], cosines, -1)
-
-
-def class_means(features: Tensor, labels: Tensor, classes: int) -> Tensor:
-    sums = features.new_zeros(classes, features.shape[1]).index_add_(0, labels, features)
-    return sums / labels.bincount(minlength=classes).clamp(min=1)[:, None]
-
-
-def head_from_templates(features: Tensor, labels: Tensor, classes: int, scale: float) -> tuple[Tensor, Tensor]:
-    """A linear head whose logit is `scale` times the cosine with the class's template, about the classes' centre."""
-    present = labels.bincount(minlength=classes) > 0
-    templates = class_means(features, labels, classes)
-    centre = templates[present].mean(dim=0)
-    radius = (features - centre).norm(dim=1).mean().clamp(min=1e-6)
-    weight = F.normalize(templates - centre) * present[:, None] * (scale / radius)
-    return weight, -weight @ centre

@@ -31,6 +31,8 @@ class USADTM(Gated):
         bank_start: Share = 21 / 1024
         round_steps: PositiveInt | None = None
 
+    views = Views(unlabeled=("weak", "strong", "plain"))
+
     def __init__(self, task: Task, config: Any = None) -> None:
         super().__init__(task, config)
         self.views = Views(

@@ -27,8 +27,9 @@ class TorchEngine(Engine):
         held = 0 if self._hold is None else len(self._hold)
         self._squares = torch.empty((held, *shape), dtype=torch.uint8, device=device)
         self._filled = np.zeros(held, bool)
-        mean, std = (torch.tensor(values, device=device).repeat(policy.size) for values in (policy.mean, policy.std))
-        self._scale, self._offset = 1 / (255 * std), -mean / std
+        mean, std = (torch.tensor(values).repeat(policy.size) for values in (policy.mean, policy.std))
+        # Blocking copies, so that any stream may read them at once.
+        self._scale, self._offset = (1 / (255 * std)).to(device), (-mean / std).to(device)
         self._fill = torch.tensor(CUTOUT_FILL, dtype=torch.uint8, device=device).view(3, 1, 1)
 
     def missing(self, ids: np.ndarray) -> np.ndarray:

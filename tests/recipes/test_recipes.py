@@ -17,7 +17,7 @@ def test_defaults_then_method_then_recipe_then_command_line():
     def ratio(recipe, **settings):
         return resolve(recipe, settings)[0].unlabeled_ratio
 
-    assert [ratio("cifar10"), ratio("cifar10", method="vat"), ratio("tiny", method="vat")] == [7, 1, 4]
+    assert [ratio("cifar10"), ratio("cifar10", method="vat"), ratio("finetune", method="vat")] == [7, 1, 2]
     assert ratio("tiny", method="vat", unlabeled_ratio=2) == 2
     thresholds = [resolve("imagenet-1pct", {"method": name})[0].method["threshold"] for name in ("flexmatch", "usadtm")]
     assert thresholds == [0.7, 0.85]
