@@ -17,3 +17,5 @@ augment: {style: crop, min_area: 0.5, count: 2}
 for_methods:
   # A short run never leaves CPL's warm-up, and a rare class's threshold would sink to zero.
   flexmatch, flex-uda, flex-pl: {method.warmup: false, method.floor: 0.6}
+  # Or a class with unlucky labels is absorbed by its neighbours.
+  fixmatch, flexmatch, uda, flex-uda: {method.debias: 0.75}

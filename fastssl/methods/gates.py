@@ -128,6 +128,20 @@ class Alignment(nn.Module):
         return sum_to_one(probs * self.prior / self.mean.clamp(min=TINY))
 
 
+class Popularity(nn.Module):
+    """The log of each class's running share of the predictions, over about the last 50 images a class."""
+
+    shares: Tensor
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.rate = min(1.0, task.unlabeled_batch / (50 * task.classes))
+        self.register_buffer("shares", torch.full((task.classes,), 1 / task.classes))
+
+    def forward(self, probs: Tensor) -> Tensor:
+        return self.shares.lerp_(all_mean(probs.mean(dim=0)), self.rate).clamp(min=TINY).log()
+
+
 class TruncatedGaussian(Gate):
     """SoftMatch: full weight above the running mean of the aligned confidence, and a Gaussian below it."""
 

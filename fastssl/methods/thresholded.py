@@ -10,7 +10,7 @@ from torch import Tensor
 from fastssl.batch import Batch, Loss, Output, Views
 from fastssl.distributed import all_mean
 from fastssl.methods.base import TINY, Method, Task, masked_cross_entropy, one_hot, ramp, sum_to_one
-from fastssl.methods.gates import Gate, GateConfig, SelfAdaptiveThreshold, TruncatedGaussian, threshold_gate
+from fastssl.methods.gates import Gate, GateConfig, Popularity, SelfAdaptiveThreshold, TruncatedGaussian, threshold_gate
 from fastssl.methods.templates import SIMILARITY, QueueConfig, Templates
 from fastssl.networks import Student
 from fastssl.settings import Settings, Share
@@ -34,8 +34,13 @@ class WeakToStrong(Gated):
     class Config(Settings):
         weight: NonNegativeFloat = 1
         joint: bool = False  # the reference's single pass, with gradient through the weak view too
+        debias: NonNegativeFloat = 0
 
     views = Views(unlabeled=("weak", "strong"))
+
+    def __init__(self, task: Task, config: Any = None) -> None:
+        super().__init__(task, config)
+        self.popularity = Popularity(task) if self.config.debias else None
 
     def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
         if self.config.joint:
@@ -43,6 +48,10 @@ class WeakToStrong(Gated):
         else:
             weak = student.guess(batch.unlabeled[0])
             labeled, strong = student.together(*batch.labeled, batch.unlabeled[1])
+        if self.popularity is not None:
+            # A class that is losing its images wins pseudo-labels more easily, and must win the loss by more.
+            bias = self.config.debias * self.popularity(weak.logits.detach().softmax(dim=1))
+            weak, strong = weak._replace(logits=weak.logits - bias), strong._replace(logits=strong.logits + bias)
         scores = self.score(weak, labeled, batch.labels)
         mask = self.gate(scores, batch.ids)
         unlabeled = self.unlabeled_loss(weak.logits.detach(), strong.logits, scores.argmax(dim=1), mask)

@@ -117,6 +117,13 @@ def test_fixmatch(joint):
     case.check(((q.max(1) >= 0.95) * entropy(hard(q), case.p(case.u[1]))).sum() / U)
 
 
+def test_debiasing():
+    case = Case("fixmatch", debias=2, threshold=0.5)
+    shares = 1 / C + U / (50 * C) * (case.p(case.u[0]).mean(0) - 1 / C)
+    q, strong = unit_sum(case.p(case.u[0]) / shares**2), unit_sum(case.p(case.u[1]) * shares**2)
+    case.check(((q.max(1) >= 0.5) * entropy(hard(q), strong)).mean())
+
+
 def test_flexmatch_accepts_everything_at_first():
     case = Case("flexmatch")
     case.check(entropy(hard(case.p(case.u[0])), case.p(case.u[1])).mean())
