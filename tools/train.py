@@ -95,6 +95,8 @@ def _check(run: Run, setup: Setup) -> dict[str, Any] | None:
         return None
     stored, card = run.card(), _card(setup)
     before, now = _deciding(read_config(run.config_path)), _deciding(setup.config)
+    if before["method.name"] == now["method.name"]:  # a key that the method has gained since has its default
+        before = flatten(setup.method.Config.model_construct().model_dump(mode="json"), "method.") | before
     if stored["data_fingerprint"] != card["data_fingerprint"]:
         changes = [f"the images or labels in {setup.config.data} are not those that it started on"]
     else:
