@@ -3,6 +3,7 @@
 import io
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import tarfile
@@ -78,6 +79,7 @@ def assert_same_bits(run, other):
 
 def _command(words, environment, log):
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes background jobs ignore it
     torch.set_num_threads(1)
     with open(log, "w") as file:
         for stream in (1, 2):

@@ -76,7 +76,7 @@ def test_nothing_is_overwritten(folder, tmp_path, refused):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_an_interrupted_pack_never_looks_complete(tmp_path, number):
-    root = write_folder(tmp_path / "src", {"train": 1500})
+    root = write_folder(tmp_path / "src", {"train": 3000})
     job = Job(["pack", root, tmp_path / "out"], tmp_path).until(lambda: any(tmp_path.glob(".out*/*.tar")))
     os.kill(job.processes[0].pid, number)
     assert job.wait() != [0] and not (tmp_path / "out").exists()

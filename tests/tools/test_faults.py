@@ -41,7 +41,8 @@ def test_kills_at_random_moments_change_nothing(packed, tmp_path, method, engine
     for kill in range(KILLS):
         before, job = saved_step(out), Job(train_words(packed, out, **settings), tmp_path)
         if kill % 3 == 0:  # while it starts
-            time.sleep(chance.uniform(0, 0.5))
+            moment = time.monotonic() + chance.uniform(0, 0.5)
+            job.until(lambda before=before, moment=moment: time.monotonic() > moment or saved_step(out) > before)
         else:
             job.until(lambda before=before: saved_step(out) > before)
         if kill % 3 == 1:
