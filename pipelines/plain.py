@@ -7,9 +7,15 @@ import torch
 from torch import Tensor
 
 from fastssl.hardware import synchronize, to_device
-from fastssl.pipelines.engines import Engine
+from fastssl.pipelines.engines import Engine, EngineName, make_engine
+from fastssl.pipelines.policy import Policy
 from fastssl.pipelines.prefetch import ahead
 from fastssl.pipelines.shards import PackedData
+
+
+def scoring_engine(name: EngineName, policy: Policy, device: torch.device, hold: np.ndarray | None = None) -> Engine:
+    """On a CPU the torch engine resamples as Pillow does, so scores and predictions match an export's."""
+    return make_engine("torch" if name == "auto" and device.type == "cpu" else name, policy, device, hold)
 
 
 def plain_batch_size(engine: Engine) -> int:

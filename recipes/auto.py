@@ -33,7 +33,9 @@ def fill_in(
 def evaluation_interval(config: Config, selection: Selection) -> int:
     """20 evaluations or more, but fewer where they would take over about a tenth of the run."""
     steps, images = int(config.steps), config.batch_size * (1 + 2 * config.unlabeled_ratio)
-    affordable = 0.3 * steps * images / max(1, len(selection.evaluation))  # a training pass costs three plain ones
+    if not len(selection.evaluation):
+        return steps
+    affordable = 0.3 * steps * images / len(selection.evaluation)  # a training pass costs three plain ones
     return min(5120, math.ceil(steps / np.clip(int(affordable), 1, 20)))
 
 

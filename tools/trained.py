@@ -9,8 +9,8 @@ from fastssl.errors import UserError
 from fastssl.files import PathLike
 from fastssl.hardware import DeviceName, choose_device, tune
 from fastssl.networks import Student
-from fastssl.pipelines.engines import EngineName, make_engine, why_no_dali
-from fastssl.pipelines.plain import plain_batches
+from fastssl.pipelines.engines import EngineName, why_no_dali
+from fastssl.pipelines.plain import plain_batches, scoring_engine
 from fastssl.pipelines.shards import PackedData
 from fastssl.recipes import read_config
 from fastssl.run import Run
@@ -29,7 +29,7 @@ class Trained:
         self.student = Student(self.network)
         # The run's own engine where it is to be had, so that scores repeat exactly.
         engine = engine or ("auto" if why_no_dali(self.device) else self.config.engine)
-        self.engine = make_engine(engine, self.config.policy(), self.device)
+        self.engine = scoring_engine(engine, self.config.policy(), self.device)
 
     def outputs(self, data: PackedData, ids: np.ndarray) -> Iterator[Output]:
         for images, _ in plain_batches(self.engine, data, ids, data.labels[ids]):

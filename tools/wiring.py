@@ -17,9 +17,9 @@ from fastssl.hardware import choose_device, choose_precision
 from fastssl.head import template_head
 from fastssl.methods import Method, Task
 from fastssl.networks import Network, Student, create_network, feature_width, size_options
-from fastssl.pipelines.engines import Engine, choose_engine, make_engine
+from fastssl.pipelines.engines import Engine, choose_engine
 from fastssl.pipelines.loader import Loader
-from fastssl.pipelines.plain import plain_batches
+from fastssl.pipelines.plain import plain_batches, scoring_engine
 from fastssl.pipelines.selection import Selection, select
 from fastssl.pipelines.shards import PackedData
 from fastssl.recipes import method_config, resolve
@@ -110,7 +110,7 @@ class Setup:
         return self._engine(self.selection.evaluation[rank() :: world_size()])
 
     def _engine(self, hold: np.ndarray | None = None) -> Engine:
-        return make_engine(self.config.engine, self.config.policy(), self.device, hold)
+        return scoring_engine(self.config.engine, self.config.policy(), self.device, hold)
 
     @torch.no_grad()
     def _start_head(self, network: Network) -> None:

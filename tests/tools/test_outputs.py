@@ -83,7 +83,7 @@ def test_the_export_with_plain_timm_pillow_and_onnx_matches_predict(tmp_path, se
     (logits,) = onnxruntime.InferenceSession(out / "model.onnx").run(None, {"images": images.numpy()})
     for probs in (model(images).softmax(1), torch.from_numpy(logits).softmax(1)):
         seen = [p[model.pretrained_cfg["label_names"].index(row["label"])].item() for p, row in zip(probs, rows)]
-        assert seen == pytest.approx([row["confidence"] for row in rows], abs=0.02)
+        assert seen == pytest.approx([row["confidence"] for row in rows], abs=0.003)
 
 
 def test_users_text_stays_text(tmp_path, monkeypatch):
