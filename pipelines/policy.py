@@ -67,7 +67,7 @@ class Plan(NamedTuple):
     magnitudes: np.ndarray  # (n, k)
     cutout: np.ndarray  # (n, 4) left, top, right, bottom
 
-    def rows(self, which: np.ndarray) -> "Plan":
+    def rows(self, which: np.ndarray | int) -> "Plan":
         return Plan(*(field[which] for field in self))
 
 

@@ -33,18 +33,24 @@ PILLOW_OPS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
 
 def render(encoded: list[bytes], plan: Plan, size: int) -> np.ndarray:
     """(n, size, size, 3) pixels."""
-    return np.stack([_view(data, Plan(*row), size) for data, *row in zip(encoded, *plan)])
+    return np.stack([_view(data, plan.rows(row), size) for row, data in enumerate(encoded)])
 
 
 def _view(data: bytes, plan: Plan, size: int) -> np.ndarray:
-    image = Image.open(io.BytesIO(data)).convert("RGB").crop(tuple(plan.region))
-    image = image.resize(tuple(plan.scaled), Image.Resampling.BILINEAR).crop((*plan.corner, *(plan.corner + size)))
+    """`plan` is one row. Pillow takes Python's numbers, and not NumPy's."""
+    image = Image.open(io.BytesIO(data)).convert("RGB").crop(plan.region.tolist())
+    image = _square(image.resize(plan.scaled.tolist(), Image.Resampling.BILINEAR), plan.corner, size)
     if plan.flip:
         image = ImageOps.mirror(image)
     pad = int(np.abs(plan.shift).max())
     padded = Image.fromarray(np.pad(np.asarray(image), [(pad, pad), (pad, pad), (0, 0)], "reflect"))
-    image = padded.crop((*(plan.shift + pad), *(plan.shift + pad + size)))
-    for op, magnitude in zip(plan.ops, plan.magnitudes):
-        image = PILLOW_OPS[OPS[op]](image, float(magnitude))
-    image.paste(CUTOUT_FILL, tuple(plan.cutout))
+    image = _square(padded, plan.shift + pad, size)
+    for op, magnitude in zip(plan.ops.tolist(), plan.magnitudes.tolist()):
+        image = PILLOW_OPS[OPS[op]](image, magnitude)
+    image.paste(CUTOUT_FILL, plan.cutout.tolist())
     return np.asarray(image)
+
+
+def _square(image: Image.Image, corner: np.ndarray, size: int) -> Image.Image:
+    left, top = corner.tolist()
+    return image.crop((left, top, left + size, top + size))
