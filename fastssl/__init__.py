@@ -8,18 +8,22 @@ __all__ = ["UserError", "compare", "evaluate", "export", "loader", "pack", "pred
 
 if TYPE_CHECKING:
     from fastssl.errors import UserError
-    from fastssl.tools.compare import compare
-    from fastssl.tools.evaluate import evaluate
-    from fastssl.tools.export import export
-    from fastssl.tools.loader import loader
-    from fastssl.tools.pack import pack
-    from fastssl.tools.predict import predict
+    from fastssl.tools.api.compare import compare
+    from fastssl.tools.api.evaluate import evaluate
+    from fastssl.tools.api.export import export
+    from fastssl.tools.api.loader import loader
+    from fastssl.tools.api.pack import pack
+    from fastssl.tools.api.predict import predict
+    from fastssl.tools.api.train import train
     from fastssl.tools.report import report
-    from fastssl.tools.train import train
 else:
 
     def __getattr__(name: str) -> Any:
         # Lazy, so that `--help` and pack's workers never import torch.
         if name not in __all__:
             raise AttributeError(f"module 'fastssl' has no attribute {name!r}")
-        return getattr(import_module("fastssl.errors" if name == "UserError" else f"fastssl.tools.{name}"), name)
+        home = {"UserError": "errors", "report": "tools.report"}.get(name, f"tools.api.{name}")
+        return getattr(import_module(f"fastssl.{home}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_leaves
 
 from fastssl.batch import Batch, Stage, View
 from fastssl.errors import UserError
-from fastssl.hardware import to_device
 from fastssl.pipelines.engines import Engine, EngineName, make_engine
 from fastssl.pipelines.policy import Plan, Policy
 from fastssl.pipelines.prefetch import ahead
 from fastssl.pipelines.sampler import Order, WindowedOrder, uniforms
 from fastssl.pipelines.selection import Selection, SelectionConfig
-from fastssl.pipelines.shards import PackedData
+from fastssl.pipelines.store.shards import PackedData
+from fastssl.runtime.hardware import to_device
 
 LABELED, UNLABELED = 0, 1  # the two random streams
 # Several steps are augmented at once, up to this many pixels a view, to spread the cost of each op's launch.

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastssl.hardware import synchronize, to_device
 from fastssl.pipelines.engines import Engine, EngineName, make_engine
 from fastssl.pipelines.policy import Policy
 from fastssl.pipelines.prefetch import ahead
-from fastssl.pipelines.shards import PackedData
+from fastssl.pipelines.store.shards import PackedData
+from fastssl.runtime.hardware import synchronize, to_device
 
 
 def scoring_engine(name: EngineName, policy: Policy, device: torch.device, hold: np.ndarray | None = None) -> Engine:

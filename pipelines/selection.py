@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fastssl.errors import UserError, some
-from fastssl.pipelines.shards import EVALUATION_SPLITS, NO_LABEL, PackedData
 from fastssl.pipelines.sources.label_file import read_text
+from fastssl.pipelines.store.shards import EVALUATION_SPLITS, NO_LABEL, PackedData
 from fastssl.settings import Settings
 
 MIN_TO_HOLD_OUT = 10  # labels in a class

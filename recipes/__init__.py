@@ -7,11 +7,11 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from fastssl.errors import UserError, unknown
-from fastssl.files import PathLike
 from fastssl.methods import METHODS, Method
 from fastssl.networks import model_card
 from fastssl.pipelines.sources.label_file import read_text
 from fastssl.recipes.config import Config
+from fastssl.runtime.files import PathLike
 from fastssl.settings import flatten
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}

@@ -8,7 +8,7 @@ import torch
 
 from fastssl.networks import model_card
 from fastssl.pipelines.selection import Selection
-from fastssl.pipelines.shards import PackedData
+from fastssl.pipelines.store.shards import PackedData
 from fastssl.recipes.config import Config
 
 PASSES = 20  # over the pool, for steps=auto

@@ -7,8 +7,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from fastssl.pipelines.loader import LoaderConfig
 from fastssl.pipelines.policy import Augment, Policy
 from fastssl.settings import Settings
-from fastssl.step import StepConfig
-from fastssl.trainer import LoopConfig
+from fastssl.training.step import StepConfig
+from fastssl.training.trainer import LoopConfig
 
 Side = Annotated[int, Field(ge=8, le=2048)]
 # A run may resume with other values of these. They change the weights by rounding at most, or are the places of files

@@ -20,7 +20,7 @@ CLASSES = ["across", "down", "plain"]
 QUICK = {"steps": 12, "batch_size": 6, "unlabeled_ratio": 2, "labels_per_class": 2, "device": "cpu"}
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["fastssl.tools.train", "torch._dynamo", "support"])
+_processes.set_forkserver_preload(["fastssl.tools.api.train", "torch._dynamo", "support"])
 
 
 def stripes(label, random, size=(16, 16)):

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.io import ImageReadMode, decode_image, decode_jpeg
 
-from fastssl.hardware import memory_of, to_device
 from fastssl.pipelines.engines import Engine, ops, pieces
 from fastssl.pipelines.policy import CUTOUT_FILL, FIRST_WARP, OPS, Plan, Policy, affine, posterize_mask
+from fastssl.runtime.hardware import memory_of, to_device
 
 HELD_SHARE = 0.15  # of the device's memory
 

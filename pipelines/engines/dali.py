@@ -8,9 +8,9 @@ import torch
 from nvidia.dali import Pipeline, fn, math, pipeline_def, types
 from torch import Tensor
 
-from fastssl.hardware import synchronize
 from fastssl.pipelines.engines import Engine, pieces
 from fastssl.pipelines.policy import CUTOUT_FILL, FIRST_WARP, LUMA, OPS, SMOOTH, Plan, Policy, affine, posterize_mask
+from fastssl.runtime.hardware import synchronize
 
 Node = Any  # a value in DALI's graph
 AUTOCONTRAST, EQUALIZE, BRIGHTNESS, COLOR, CONTRAST, SHARPNESS, POSTERIZE, SOLARIZE = map(

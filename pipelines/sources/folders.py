@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fastssl.errors import UserError, some
 from fastssl.pipelines.images import is_image_name
-from fastssl.pipelines.shards import EVALUATION_SPLITS, is_packed
 from fastssl.pipelines.sources.source import SPLIT_NAMES, Reject, Source
+from fastssl.pipelines.store.shards import EVALUATION_SPLITS, is_packed
 
 LITTER = {"thumbs.db", "desktop.ini", "__macosx", "$recycle.bin", "system volume information", "@eadir", "icon\r"}
 

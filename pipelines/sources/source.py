@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fastssl.files import writing
-from fastssl.pipelines.shards import EVALUATION_SPLITS, NO_LABEL
+from fastssl.pipelines.store.shards import EVALUATION_SPLITS, NO_LABEL
+from fastssl.runtime.files import writing
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),

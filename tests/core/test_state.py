@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastssl.head import template_head
+from fastssl.features.head import template_head
 from fastssl.methods import METHODS, Task
 from fastssl.methods.bank import MemoryBank
 from fastssl.methods.gates import Curriculum, GateConfig, SelfAdaptiveThreshold, TruncatedGaussian

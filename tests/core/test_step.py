@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastssl.methods import METHODS
 from fastssl.networks import Student
-from fastssl.step import make_accelerator
-from fastssl.tools.wiring import Setup
+from fastssl.tools.api.wiring import Setup
+from fastssl.training.step import make_accelerator
 
 
 def make(packed, **settings):

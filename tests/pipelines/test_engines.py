@@ -8,7 +8,7 @@ from support import encoded
 from fastssl.pipelines import reference
 from fastssl.pipelines.engines import make_engine, why_no_dali
 from fastssl.pipelines.policy import FIRST_WARP, OPS, Augment, Policy
-from fastssl.tools.synthetic import picture
+from fastssl.pipelines.synthetic import picture
 
 # The most that a pixel may differ, in levels of 255. Pillow truncates where DALI rounds.
 TOLERANCE = {"torch": 1, "dali": 2}

@@ -16,7 +16,7 @@ from fastssl.pipelines.engines import make_engine
 from fastssl.pipelines.images import BadImage, standardise
 from fastssl.pipelines.plain import plain_view
 from fastssl.pipelines.policy import Augment, Policy
-from fastssl.tools.synthetic import picture
+from fastssl.pipelines.synthetic import picture
 
 SCENE = picture(np.random.default_rng(0), (96, 96), grain=0)
 GREY = SCENE.convert("L")

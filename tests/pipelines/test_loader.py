@@ -10,8 +10,8 @@ import fastssl
 from fastssl.batch import Stage, Views
 from fastssl.pipelines.loader import Loader
 from fastssl.pipelines.selection import SelectionConfig, select
-from fastssl.pipelines.shards import PackedData
-from fastssl.tools.wiring import Setup
+from fastssl.pipelines.store.shards import PackedData
+from fastssl.tools.api.wiring import Setup
 
 STAGE = Stage(12, Views(unlabeled=("weak", "strong")))
 

@@ -10,9 +10,9 @@ import webdataset
 from support import Job, contents, write_folder
 
 import fastssl
-from fastssl.pipelines import writer
-from fastssl.pipelines.shards import PackedData
-from fastssl.tools.pack import open_data
+from fastssl.pipelines.store import writer
+from fastssl.pipelines.store.packing import open_data
+from fastssl.pipelines.store.shards import PackedData
 
 
 def source_samples(folder, data, split):

@@ -11,7 +11,7 @@ from PIL import Image
 from support import contents, encoded, stripes, write_tar
 
 import fastssl
-from fastssl.tools.inspect import inspect
+from fastssl.tools.api.inspect import inspect
 
 
 def image(number):

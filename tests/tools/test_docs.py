@@ -12,7 +12,7 @@ from fastssl.methods import METHODS
 from fastssl.recipes import BUILT_IN, resolve
 from fastssl.recipes.config import Config
 from fastssl.settings import flatten, parse_settings
-from fastssl.tools import wiring
+from fastssl.tools.api import wiring
 from fastssl.tools.cli import _parser
 
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ import torch
 from support import QUICK, Job, assert_same_bits, final_state, train_words, write_folder
 
 import fastssl
-from fastssl.metrics import read_records
+from fastssl.runs.metrics import read_records
 
 KILLS = int(os.environ.get("FASTSSL_TEST_KILLS", 3))
 ENDLESS = 10**6

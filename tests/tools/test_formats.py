@@ -8,7 +8,7 @@ import pytest
 from support import CLASSES
 
 import fastssl
-from fastssl.tools.inspect import inspect
+from fastssl.tools.api.inspect import inspect
 
 SAMPLES = sorted((Path(__file__).parents[1] / "formats").glob("v*"))
 

@@ -7,7 +7,7 @@ from support import CLASSES, QUICK, assert_same_bits, train_words, write_folder
 
 import fastssl
 from fastssl.methods import METHODS, Loss
-from fastssl.metrics import Meter, read_records
+from fastssl.runs.metrics import Meter, read_records
 
 
 def test_a_run_learns_and_holds_what_the_docs_promise(run, cli):

@@ -15,17 +15,17 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from fastssl.console import say
 from fastssl.errors import UserError, unknown
-from fastssl.files import PathLike, cache_folder, write_json
-from fastssl.hardware import choose_precision, describe
-from fastssl.pipelines.shards import is_packed
+from fastssl.pipelines import synthetic
+from fastssl.pipelines.store.shards import is_packed
 from fastssl.recipes import dump, resolve
 from fastssl.recipes.config import Config
-from fastssl.tools import synthetic
+from fastssl.runtime.console import say
+from fastssl.runtime.files import PathLike, cache_folder, write_json
+from fastssl.runtime.hardware import choose_precision, describe
+from fastssl.tools.api.pack import pack
+from fastssl.tools.api.wiring import Setup
 from fastssl.tools.bench.summary import draw, verdict
-from fastssl.tools.pack import pack
-from fastssl.tools.wiring import Setup
 
 PARTS = ("both", "model", "pipeline", "plain", "usb", "pairs", "usb-pairs", "methods")
 VERSIONS = ("fastssl", "torch", "torchvision", "timm", "accelerate", "nvidia-dali-cuda130", "pillow", "semilearn")

@@ -15,11 +15,11 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 
-from fastssl.hardware import AUTOCAST, choose_precision
 from fastssl.networks import Network
 from fastssl.pipelines.policy import CUTOUT_FILL, RANGES, Policy
 from fastssl.pipelines.reference import PILLOW_OPS
-from fastssl.tools.wiring import Setup
+from fastssl.runtime.hardware import AUTOCAST, choose_precision
+from fastssl.tools.api.wiring import Setup
 
 Loop = tuple[Callable[[Any], object], Iterator[Any]]  # a step, and what it takes
 USB_NETWORKS = {"wrn_28_2": "wrn_28_2", "wrn_28_8": "wrn_28_8", "wrn_37_2": "wrn_var_37_2", "resnet50": "resnet50"}

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastssl.graphs import Replayed
 from fastssl.methods import Task
 from fastssl.methods.gates import Curriculum, GateConfig
 from fastssl.methods.information import mutual_information
 from fastssl.methods.usadtm import USADTM
 from fastssl.tools.bench.timing import measure
+from fastssl.training.graphs import Replayed
 
 IMAGENET_POOL = 1_281_167
 POOLS = (50_000, IMAGENET_POOL, 12_800_000)

@@ -4,8 +4,8 @@ import io
 from pathlib import Path
 from typing import Any
 
-from fastssl.console import duration, table
-from fastssl.files import write_atomic
+from fastssl.runtime.console import duration, table
+from fastssl.runtime.files import write_atomic
 
 Result = dict[str, Any]
 TITLES = {

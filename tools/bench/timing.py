@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fastssl.hardware import synchronize
+from fastssl.runtime.hardware import synchronize
 
 WINDOWS = 5
 WARM_UP = 4  # steps: enough for a CUDA graph's capture, and for the heap to stop growing

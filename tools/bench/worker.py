@@ -13,14 +13,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastssl.batch import Stage, Views
-from fastssl.files import write_json
-from fastssl.hardware import AUTOCAST, tune
 from fastssl.pipelines.loader import Loader
-from fastssl.step import TrainStep, make_accelerator
+from fastssl.runtime.files import write_json
+from fastssl.runtime.hardware import AUTOCAST, tune
+from fastssl.tools.api.wiring import Setup
 from fastssl.tools.bench import baselines
 from fastssl.tools.bench.method_costs import method_costs
 from fastssl.tools.bench.timing import measure
-from fastssl.tools.wiring import Setup
+from fastssl.training.step import TrainStep, make_accelerator
 
 MOST_TO_FILL = 200_000
 

@@ -11,12 +11,12 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from fastssl.console import duration
 from fastssl.errors import UserError
-from fastssl.files import PathLike, write_atomic
-from fastssl.metrics import read_records
 from fastssl.recipes import dump, read_config
-from fastssl.run import Run
+from fastssl.runs.folder import Run
+from fastssl.runs.metrics import read_records
+from fastssl.runtime.console import duration
+from fastssl.runtime.files import PathLike, write_atomic
 from fastssl.tools.report import charts
 from fastssl.tools.report.probe import Probe, probe
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 
-from fastssl.metrics import Record
+from fastssl.runs.metrics import Record
 from fastssl.tools.plotting import chart
 from fastssl.tools.report.probe import SHOWN_CLASSES, Probe
 

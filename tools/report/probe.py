@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from fastssl.pipelines.selection import select
-from fastssl.pipelines.shards import PackedData
-from fastssl.run import Run
-from fastssl.tools.trained import Trained
+from fastssl.pipelines.store.shards import PackedData
+from fastssl.runs.folder import Run
+from fastssl.tools.api.trained import Trained
 
 PIXELS = {"cpu": 2**24, "cuda": 2**32}  # bounds the evaluation sample, so that a report takes a minute at most
 POOL_IMAGES, SHOWN_CLASSES, PER_TEMPLATE, PER_ROW = 600, 20, 10, 10

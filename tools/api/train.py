@@ -8,20 +8,20 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import fastssl
-from fastssl import run as run_format
-from fastssl.console import say
 from fastssl.distributed import on_main, world_size
 from fastssl.errors import UserError
-from fastssl.files import PathLike, write_atomic, write_json, writing
-from fastssl.hardware import describe
 from fastssl.recipes import dump, read_config
 from fastssl.recipes.auto import evaluation_interval
 from fastssl.recipes.config import FREE_TO_CHANGE, Config
-from fastssl.run import Run
+from fastssl.runs import folder as run_format
+from fastssl.runs.folder import Run
+from fastssl.runtime.console import say
+from fastssl.runtime.files import PathLike, write_atomic, write_json, writing
+from fastssl.runtime.hardware import describe
 from fastssl.settings import flatten
-from fastssl.step import TrainStep, make_accelerator
-from fastssl.tools.wiring import Setup
-from fastssl.trainer import Trainer
+from fastssl.tools.api.wiring import Setup
+from fastssl.training.step import TrainStep, make_accelerator
+from fastssl.training.trainer import Trainer
 
 
 def train(

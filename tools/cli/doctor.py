@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastssl.tools.synthetic import encode, picture
+from fastssl.pipelines.synthetic import encode, picture
 
 PACKAGES = ["fastssl", "torch", "torchvision", "timm", "accelerate", "numpy", "pillow"]
 DALI_BUILDS = ["nvidia-dali-cuda130", "nvidia-dali-cuda120"]
@@ -25,8 +25,8 @@ def doctor() -> bool:
     if not _check("imports", _imports, "Install torch and torchvision together, as a pair that matches."):
         return False
 
-    from fastssl.hardware import choose_device, choose_precision, describe
     from fastssl.pipelines.engines import why_no_dali
+    from fastssl.runtime.hardware import choose_device, choose_precision, describe
 
     device = choose_device()
     print(f"Device: {device} ({describe(device)}), precision {choose_precision('auto', device)}")
@@ -56,7 +56,7 @@ def _check(name: str, trial: Callable[[], str], fix: str) -> bool:
 
 
 def _imports() -> str:
-    import fastssl.tools.train  # noqa: F401
+    import fastssl.tools.api.train  # noqa: F401
 
     return "torch, torchvision, timm and accelerate load"
 

@@ -1,4 +1,7 @@
-"""Time every command, engine and method at 32, 96 and 224 px, on generated images: python benchmarks/wide.py"""
+"""Time every command, engine and method at 32, 96 and 224 px, on generated images.
+
+python -m fastssl.tools.bench.wide
+"""
 
 import itertools
 import os
@@ -9,17 +12,18 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import fastssl
 from fastssl.batch import Stage
-from fastssl.console import table
 from fastssl.methods import METHODS
-from fastssl.step import make_accelerator
-from fastssl.tools.inspect import inspect
-from fastssl.tools.synthetic import encode, picture
-from fastssl.tools.wiring import Setup
+from fastssl.pipelines.synthetic import encode, picture
+from fastssl.runtime.console import table
+from fastssl.tools.api.inspect import inspect
+from fastssl.tools.api.wiring import Setup
+from fastssl.training.step import make_accelerator
 
 SOURCES = {32: ((32, 32), "PNG"), 96: ((96, 96), "PNG"), 224: ((500, 375), "JPEG")}
 IMAGES = 500
@@ -38,8 +42,12 @@ def timings(size: int) -> dict[str, str]:
         path = Path("images", "train" if number >= IMAGES // 5 else "val", str(number % 10), f"{number}.{form}")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(encode(picture(random, source), form))
-    settings = {"image_size": size, "augment.style": "crop" if size == 224 else "shift", "labels_per_class": 4}
-    commands = {
+    settings: dict[str, Any] = {
+        "image_size": size,
+        "augment.style": "crop" if size == 224 else "shift",
+        "labels_per_class": 4,
+    }
+    commands: dict[str, Callable[[], object]] = {
         "pack": partial(fastssl.pack, "images", "data"),
         "inspect": partial(inspect, "data"),
         "train, 4 steps": partial(fastssl.train, "tiny", "data", "run", steps=4, **settings),

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from fastssl.console import table
-from fastssl.files import PathLike, cache_folder
-from fastssl.pipelines.shards import is_packed
-from fastssl.tools.pack import pack
-from fastssl.tools.train import train
+from fastssl.pipelines.store.shards import is_packed
+from fastssl.runtime.console import table
+from fastssl.runtime.files import PathLike, cache_folder
+from fastssl.tools.api.pack import pack
+from fastssl.tools.api.train import train
 
 LABELS_PER_CLASS = 4
 

@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from fastssl.console import table
 from fastssl.distributed import rank, world_size
 from fastssl.errors import UserError, some
-from fastssl.evaluation import score
-from fastssl.files import PathLike
-from fastssl.hardware import DeviceName
 from fastssl.pipelines.engines import EngineName
 from fastssl.pipelines.plain import plain_batches
 from fastssl.pipelines.selection import select
-from fastssl.pipelines.shards import EVALUATION_SPLITS
-from fastssl.step import StepConfig, make_accelerator
-from fastssl.tools.pack import open_data
-from fastssl.tools.trained import Trained
+from fastssl.pipelines.store.packing import open_data
+from fastssl.pipelines.store.shards import EVALUATION_SPLITS
+from fastssl.runtime.console import table
+from fastssl.runtime.files import PathLike
+from fastssl.runtime.hardware import DeviceName
+from fastssl.tools.api.trained import Trained
+from fastssl.training.scoring import score
+from fastssl.training.step import StepConfig, make_accelerator
 
 LISTED_CLASSES = 30
 

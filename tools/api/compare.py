@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastssl.console import duration, table
 from fastssl.distributed import on_main
 from fastssl.errors import UserError
-from fastssl.files import PathLike, write_atomic, write_json
-from fastssl.metrics import read_records
 from fastssl.recipes import resolve
-from fastssl.run import Run
+from fastssl.runs.folder import Run
+from fastssl.runs.metrics import read_records
+from fastssl.runtime.console import duration, table
+from fastssl.runtime.files import PathLike, write_atomic, write_json
 from fastssl.settings import parse_settings
-from fastssl.tools.train import train
-from fastssl.tools.wiring import Setup
+from fastssl.tools.api.train import train
+from fastssl.tools.api.wiring import Setup
 
 
 def compare(

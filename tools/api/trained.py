@@ -6,15 +6,15 @@ import numpy as np
 
 from fastssl.batch import Output
 from fastssl.errors import UserError
-from fastssl.files import PathLike
-from fastssl.hardware import DeviceName, choose_device, tune
 from fastssl.networks import Student
 from fastssl.pipelines.engines import EngineName, why_no_dali
 from fastssl.pipelines.plain import plain_batches, scoring_engine
-from fastssl.pipelines.shards import PackedData
+from fastssl.pipelines.store.packing import open_data
+from fastssl.pipelines.store.shards import PackedData
 from fastssl.recipes import read_config
-from fastssl.run import Run
-from fastssl.tools.pack import open_data
+from fastssl.runs.folder import Run
+from fastssl.runtime.files import PathLike
+from fastssl.runtime.hardware import DeviceName, choose_device, tune
 
 
 class Trained:

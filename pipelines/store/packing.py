@@ -1,4 +1,4 @@
-"""`pack`, and opening any DATA argument."""
+"""Packing a source, and opening any DATA argument."""
 
 import hashlib
 import os
@@ -11,31 +11,16 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from fastssl.console import say
 from fastssl.errors import UserError, some
-from fastssl.files import PathLike, cache_folder, new_folder, sha256, writing
-from fastssl.pipelines import shards, writer
-from fastssl.pipelines.shards import PackedData, is_packed
 from fastssl.pipelines.sources import open_source
 from fastssl.pipelines.sources.folders import walk
+from fastssl.pipelines.store import shards, writer
+from fastssl.pipelines.store.shards import PackedData, is_packed
+from fastssl.runtime.console import say
+from fastssl.runtime.files import PathLike, cache_folder, new_folder, sha256, writing
 
 CACHED_MAX_SIDE = 1024  # for training images packed on first use; decoding whole camera files would starve the model
 NAMED_REJECTS = 20
-
-
-def pack(
-    src: PathLike,
-    out: PathLike,
-    *,
-    labels: PathLike | None = None,
-    max_side: int | None = None,
-    keep_duplicates: bool = False,
-    root: PathLike | None = None,
-) -> PackedData:
-    """Write `src` as webdataset shards in the new folder `out`. `root` is where torchvision keeps its downloads."""
-    if max_side is not None and max_side < 8:
-        raise UserError(f"--max-side is {max_side}; it must be 8 or more.")
-    return _pack(src, Path(out).expanduser(), dict.fromkeys(shards.SPLITS, max_side), labels, keep_duplicates, root)
 
 
 def open_data(location: PathLike, labels: PathLike | None = None) -> PackedData:
@@ -59,10 +44,10 @@ def open_data(location: PathLike, labels: PathLike | None = None) -> PackedData:
         if is_packed(cached):
             return PackedData(cached)
         sides = {split: None if split in shards.EVALUATION_SPLITS else CACHED_MAX_SIDE for split in shards.SPLITS}
-        return _pack(folder, cached, sides, labels)
+        return pack_into(folder, cached, sides, labels)
 
 
-def _pack(
+def pack_into(
     src: PathLike, out: Path, max_sides: dict[str, int | None], labels: PathLike | None = None,
     keep_duplicates: bool = False, root: PathLike | None = None,
 ) -> PackedData:  # fmt: skip

@@ -11,22 +11,22 @@ from accelerate import Accelerator
 
 from fastssl.distributed import rank, world_size
 from fastssl.errors import UserError
-from fastssl.evaluation import Labeled, name_clusters, score
-from fastssl.files import PathLike
-from fastssl.hardware import choose_device, choose_precision
-from fastssl.head import template_head
+from fastssl.features.head import template_head
 from fastssl.methods import Method, Task
 from fastssl.networks import Network, Student, create_network, feature_width, size_options
 from fastssl.pipelines.engines import Engine, choose_engine
 from fastssl.pipelines.loader import Loader
 from fastssl.pipelines.plain import plain_batches, scoring_engine
 from fastssl.pipelines.selection import Selection, select
-from fastssl.pipelines.shards import PackedData
+from fastssl.pipelines.store.packing import open_data
+from fastssl.pipelines.store.shards import PackedData
 from fastssl.recipes import method_config, resolve
 from fastssl.recipes.auto import fill_in
 from fastssl.recipes.config import Config
-from fastssl.step import TrainStep
-from fastssl.tools.pack import open_data
+from fastssl.runtime.files import PathLike
+from fastssl.runtime.hardware import choose_device, choose_precision
+from fastssl.training.scoring import Labeled, name_clusters, score
+from fastssl.training.step import TrainStep
 
 TEMPLATE_LABELED = 32  # a class; more hardly move a mean
 TEMPLATE_UNLABELED = 1000

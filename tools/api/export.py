@@ -6,11 +6,11 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from fastssl.checkpoints import on_host
 from fastssl.errors import UserError, import_extra
-from fastssl.files import PathLike, new_folder, write_atomic, write_json, writing
 from fastssl.networks import Network, size_options
-from fastssl.tools.trained import Trained
+from fastssl.runs.checkpoints import on_host
+from fastssl.runtime.files import PathLike, new_folder, write_atomic, write_json, writing
+from fastssl.tools.api.trained import Trained
 
 ONNX_TOLERANCE = 1e-3  # on probabilities
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastssl.errors import UserError
-from fastssl.files import PathLike, read_json, sha256
+from fastssl.runtime.files import PathLike, read_json, sha256
 
 VERSION = 1
 MANIFEST, INDEX, PATHS, REJECTS = "manifest.json", "index.npy", "paths.jsonl", "rejects.jsonl"

@@ -14,18 +14,18 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fastssl.console import say
 from fastssl.errors import UserError
-from fastssl.files import PathLike, write_atomic
-from fastssl.hardware import DeviceName
 from fastssl.pipelines.engines import EngineName
 from fastssl.pipelines.images import BadImage, Stored, is_image_name, read_file, standardise
 from fastssl.pipelines.plain import plain_batch_size, plain_view
 from fastssl.pipelines.prefetch import ahead
-from fastssl.pipelines.shards import PackedData, is_packed
 from fastssl.pipelines.sources.folders import walk
-from fastssl.tools.pack import open_data
-from fastssl.tools.trained import Trained
+from fastssl.pipelines.store.packing import open_data
+from fastssl.pipelines.store.shards import PackedData, is_packed
+from fastssl.runtime.console import say
+from fastssl.runtime.files import PathLike, write_atomic
+from fastssl.runtime.hardware import DeviceName
+from fastssl.tools.api.trained import Trained
 
 Row = dict[str, Any]
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fastssl.console import say
 from fastssl.errors import UserError
-from fastssl.files import write_atomic
+from fastssl.runtime.console import say
+from fastssl.runtime.files import write_atomic
 
 
 class Checkpoint(NamedTuple):

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import fastssl
-from fastssl.console import is_first_rank
 from fastssl.errors import Stopped, UserError
+from fastssl.runtime.console import is_first_rank
 
 Arguments = argparse.Namespace
 ENGINES = ["dali", "torch"]
@@ -180,7 +180,7 @@ def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 
 def _demo(arguments: Arguments) -> None:
     """Learn handwritten digits from 40 labels, offline, in about a minute."""
-    from fastssl.tools.demo import demo
+    from fastssl.tools.cli.demo import demo
 
     print(demo(arguments.out))
 
@@ -192,7 +192,7 @@ def _pack(a: Arguments) -> None:
 
 def _inspect(arguments: Arguments) -> None:
     """Verify and describe a data set."""
-    from fastssl.tools.inspect import as_text, draw_views, inspect
+    from fastssl.tools.api.inspect import as_text, draw_views, inspect
 
     settings = _settings(arguments)
     if (settings or arguments.recipe) and not arguments.views:
@@ -204,7 +204,7 @@ def _inspect(arguments: Arguments) -> None:
 
 def _train(arguments: Arguments) -> None:
     """Train a classifier, or resume."""
-    from fastssl.tools.evaluate import headline
+    from fastssl.tools.api.evaluate import headline
 
     result = fastssl.train(arguments.recipe, arguments.data, arguments.out, **_settings(arguments))
     _print(result, False, lambda result: f"{headline(result)}\nThe model is in {arguments.out}.")
@@ -212,7 +212,7 @@ def _train(arguments: Arguments) -> None:
 
 def _eval(a: Arguments) -> None:
     """Score a run's final model."""
-    from fastssl.tools.evaluate import as_text
+    from fastssl.tools.api.evaluate import as_text
 
     _print(fastssl.evaluate(a.run, a.data, split=a.split, engine=a.engine, device=a.device), a.json, as_text)
 
@@ -231,7 +231,7 @@ def _export(arguments: Arguments) -> None:
 
 def _compare(a: Arguments) -> None:
     """Train several methods with several seeds, and tabulate them."""
-    from fastssl.tools.compare import comparison
+    from fastssl.tools.api.compare import comparison
 
     _print(fastssl.compare(a.recipe, a.data, a.out, a.methods, a.seeds, **_settings(a)), False, comparison)
 
@@ -251,6 +251,6 @@ def _bench(a: Arguments) -> None:
 
 def _doctor(arguments: Arguments) -> int:
     """Check the installation."""
-    from fastssl.tools.doctor import doctor
+    from fastssl.tools.cli.doctor import doctor
 
     return 0 if doctor() else 1

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastssl.batch import Batch, Stage, Views
-from fastssl.files import PathLike
-from fastssl.tools.wiring import Setup
+from fastssl.runtime.files import PathLike
+from fastssl.tools.api.wiring import Setup
 
 TWO_VIEWS = Views(labeled=("weak",), unlabeled=("weak", "strong"))
 

@@ -1,8 +1,8 @@
 """How packing, start-up, step time and memory depend on the size of the set.
 
-python benchmarks/scale.py FOLDER pack    generate and pack 10,000 and 1,281,167 images (about 4 GB)
-python benchmarks/scale.py FOLDER train   time training on those, and on an index ten times as large
-python benchmarks/scale.py FOLDER flat    watch memory over 20,000 steps with 50 evaluations
+python -m fastssl.tools.bench.scale FOLDER pack    generate and pack 10,000 and 1,281,167 images (about 4 GB)
+python -m fastssl.tools.bench.scale FOLDER train   time training on those, and on an index ten times as large
+python -m fastssl.tools.bench.scale FOLDER flat    watch memory over 20,000 steps with 50 evaluations
 """
 
 import json
@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from fastssl.files import sha256, write_json
-from fastssl.metrics import read_records
-from fastssl.pipelines.shards import PackedData
-from fastssl.tools.synthetic import encode, picture
+from fastssl.pipelines.store.shards import PackedData
+from fastssl.pipelines.synthetic import encode, picture
+from fastssl.runs.metrics import read_records
+from fastssl.runtime.files import sha256, write_json
 
 SMALL, LARGE, CLASSES = 10_000, 1_281_167, 1000
 

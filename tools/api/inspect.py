@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from fastssl.console import say, table
 from fastssl.errors import UserError
-from fastssl.files import PathLike, write_atomic
-from fastssl.pipelines.shards import SPLITS
-from fastssl.tools.pack import NAMED_REJECTS, open_data
+from fastssl.pipelines.store.packing import NAMED_REJECTS, open_data
+from fastssl.pipelines.store.shards import SPLITS
+from fastssl.runtime.console import say, table
+from fastssl.runtime.files import PathLike, write_atomic
 
 LISTED_CLASSES = 30
 DRAWN_IMAGES, TILE, GAP = 8, 128, 4
@@ -75,7 +75,7 @@ def as_text(found: dict[str, Any]) -> str:
 def draw_views(location: PathLike, out: PathLike, recipe: PathLike | None, settings: dict[str, Any]) -> None:
     """A row an image, as the recipe's own engine renders it."""
     from fastssl.pipelines.engines import SMALL_IMAGES, make_engine
-    from fastssl.tools.wiring import Setup
+    from fastssl.tools.api.wiring import Setup
 
     if Path(out).suffix.lower() != ".png":
         raise UserError(f"{out} must end in .png.")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastssl.batch import Loss
 from fastssl.distributed import all_mean, world_size
-from fastssl.files import write_atomic, writing
+from fastssl.runtime.files import write_atomic, writing
 
 Record = dict[str, Any]
 

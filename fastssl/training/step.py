@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_map, tree_map_only
 from fastssl.batch import Batch, Loss
 from fastssl.distributed import all_mean, rank, world_size
 from fastssl.errors import UserError
-from fastssl.graphs import Replayed
-from fastssl.hardware import DeviceName, Precision, choose_device, choose_precision, keep_compiled_code, tune
 from fastssl.methods import VAT, Method
-from fastssl.metrics import Meter
 from fastssl.networks import Network, Student
-from fastssl.optim import OptimConfig, ema_decay, learning_rate, make_optimizer
+from fastssl.runs.metrics import Meter
+from fastssl.runtime.hardware import DeviceName, Precision, choose_device, choose_precision, keep_compiled_code, tune
+from fastssl.training.graphs import Replayed
+from fastssl.training.optim import OptimConfig, ema_decay, learning_rate, make_optimizer
 
 
 class StepConfig(OptimConfig):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastssl.errors import UserError
-from fastssl.files import cache_folder
+from fastssl.runtime.files import cache_folder
 
 DeviceName = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]

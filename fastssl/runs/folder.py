@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from fastssl.checkpoints import Checkpoints, load_tensors
-from fastssl.console import say
 from fastssl.errors import UserError
-from fastssl.files import PathLike, read_json
 from fastssl.networks import Network, create_network
+from fastssl.runs.checkpoints import Checkpoints, load_tensors
+from fastssl.runtime.console import say
+from fastssl.runtime.files import PathLike, read_json
 
 VERSION = 1
 

@@ -13,18 +13,18 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fastssl.batch import Batch, Batches
-from fastssl.checkpoints import Checkpoint, on_host, save_tensors
-from fastssl.console import duration, say
 from fastssl.distributed import on_main, rank, world_size
 from fastssl.errors import Stopped, UserError
-from fastssl.files import sync, write_json
-from fastssl.interrupts import Interrupts
-from fastssl.metrics import Record, append_record, diagnose, read_records, rewind
 from fastssl.networks import Network
-from fastssl.optim import learning_rate
-from fastssl.run import Run
+from fastssl.runs.checkpoints import Checkpoint, on_host, save_tensors
+from fastssl.runs.folder import Run
+from fastssl.runs.metrics import Record, append_record, diagnose, read_records, rewind
+from fastssl.runtime.console import duration, say
+from fastssl.runtime.files import sync, write_json
+from fastssl.runtime.interrupts import Interrupts
 from fastssl.settings import Settings
-from fastssl.step import TrainStep
+from fastssl.training.optim import learning_rate
+from fastssl.training.step import TrainStep
 
 QUIET_SECONDS = 30  # between progress lines, where there is no terminal for a bar
 

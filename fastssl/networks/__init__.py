@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastssl.batch import Output
 from fastssl.errors import UserError, unknown
-from fastssl.hardware import AUTOCAST, Precision
+from fastssl.runtime.hardware import AUTOCAST, Precision
 
 SLOPE = 0.1
 Network = Any  # a timm model: an nn.Module with forward_features, forward_head and get_classifier

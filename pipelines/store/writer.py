@@ -15,10 +15,10 @@ from joblib import Parallel, delayed
 from tqdm import tqdm
 
 from fastssl.errors import UserError
-from fastssl.files import sha256, sync, write_atomic, write_json, writing
-from fastssl.pipelines import shards
 from fastssl.pipelines.images import BadImage, read_file, standardise
 from fastssl.pipelines.sources.source import Item, Reject, Source
+from fastssl.pipelines.store import shards
+from fastssl.runtime.files import sha256, sync, write_atomic, write_json, writing
 
 SHARD_BYTES, SHARD_SAMPLES = 2**28, 10_000
 POOL_WORTHY = 2**24  # with less work than this, starting processes takes longer than the job

@@ -1,0 +1,1 @@
+"""Work on a network's pooled features: tensors in, tensors out."""

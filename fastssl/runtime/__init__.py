@@ -1,0 +1,1 @@
+"""The machine and the process: hardware, files, messages and signals."""

@@ -1,0 +1,1 @@
+"""Packed data: its format, writing it and opening it."""

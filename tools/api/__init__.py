@@ -1,0 +1,1 @@
+"""What Python callers and the commands share: one module a verb."""

@@ -1,0 +1,23 @@
+"""`pack`."""
+
+from pathlib import Path
+
+from fastssl.errors import UserError
+from fastssl.pipelines.store.packing import pack_into
+from fastssl.pipelines.store.shards import SPLITS, PackedData
+from fastssl.runtime.files import PathLike
+
+
+def pack(
+    src: PathLike,
+    out: PathLike,
+    *,
+    labels: PathLike | None = None,
+    max_side: int | None = None,
+    keep_duplicates: bool = False,
+    root: PathLike | None = None,
+) -> PackedData:
+    """Write `src` as webdataset shards in the new folder `out`. `root` is where torchvision keeps its downloads."""
+    if max_side is not None and max_side < 8:
+        raise UserError(f"--max-side is {max_side}; it must be 8 or more.")
+    return pack_into(src, Path(out).expanduser(), dict.fromkeys(SPLITS, max_side), labels, keep_duplicates, root)
