@@ -4,13 +4,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "compare", "evaluate", "export", "loader", "pack", "predict", "report", "train"]
+_HOMES = {
+    "UserError": "errors",
+    "Model": "tools.api.load",
+    "report": "tools.report",
+    "tune_process": "runtime.allocator",
+}
+__all__ = [
+    "Model",
+    "UserError",
+    "compare",
+    "evaluate",
+    "export",
+    "load",
+    "loader",
+    "pack",
+    "predict",
+    "report",
+    "train",
+    "tune_process",
+]
 
 if TYPE_CHECKING:
     from fastssl.errors import UserError
+    from fastssl.runtime.allocator import tune_process
     from fastssl.tools.api.compare import compare
     from fastssl.tools.api.evaluate import evaluate
     from fastssl.tools.api.export import export
+    from fastssl.tools.api.load import Model, load
     from fastssl.tools.api.loader import loader
     from fastssl.tools.api.pack import pack
     from fastssl.tools.api.predict import predict
@@ -22,8 +43,8 @@ else:
         # Lazy, so that `--help` and pack's workers never import torch.
         if name not in __all__:
             raise AttributeError(f"module 'fastssl' has no attribute {name!r}")
-        home = {"UserError": "errors", "report": "tools.report"}.get(name, f"tools.api.{name}")
+        home = _HOMES.get(name, f"tools.api.{name}")
         return getattr(import_module(f"fastssl.{home}"), name)
 
     def __dir__() -> list[str]:
-        return __all__
+        return sorted({*__all__, *globals()})

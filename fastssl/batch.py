@@ -1,6 +1,6 @@
 """What passes between the loader, the trainer and a method."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Mapping
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
 
 
 class Batches(Protocol):
-    def __call__(self, start: int, stage: Stage) -> Iterator[tuple[Batch, Tensor]]:
+    def __call__(self, start: int, stage: Stage) -> Generator[tuple[Batch, Tensor], None, None]:
         """Each step's batch and, for the metrics alone, its hidden labels (-1 where there is none)."""
 
 
@@ -41,12 +41,13 @@ class Output(NamedTuple):
 
 
 class Loss(NamedTuple):
-    """The two weighted terms, and what the metrics show of the pseudo-labels."""
+    """The two weighted terms, and what the metrics show beside them."""
 
     labeled: Tensor
     unlabeled: Tensor | None = None
     pseudo_labels: Tensor | None = None
     mask: Tensor | None = None
+    statistics: Mapping[str, Tensor] | None = None  # scalars, such as a single term; logged as `method.NAME`
 
     @property
     def total(self) -> Tensor:

@@ -1,8 +1,11 @@
 """One state over all ranks. In a single process, each of these does nothing."""
 
+import itertools
+import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,6 +21,11 @@ def world_size() -> int:
 
 def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
+
+
+def my_share(rows: np.ndarray) -> np.ndarray:
+    """This rank's part of work that is to be done once."""
+    return rows[rank() :: world_size()]
 
 
 def gather(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -58,3 +66,28 @@ def on_main(function: Callable[[], T]) -> T:
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]
+
+
+class Ballot:
+    """Agreement between the hosts, which never waits for a GPU. All ranks make one, and vote, in the same order."""
+
+    def __init__(self) -> None:
+        self._name = on_main(lambda: uuid.uuid4().hex)
+        self._turns = itertools.count()
+
+    def highest(self, vote: int) -> int:
+        if world_size() == 1:
+            return vote
+        if dist.get_backend() != "gloo":
+            return self.highest_in_store(vote)
+        dist.all_reduce(votes := torch.tensor(vote), dist.ReduceOp.MAX)
+        return int(votes)
+
+    def highest_in_store(self, vote: int) -> int:
+        """The ranks met through this store, so all can reach it. A second, gloo group would need a route of its own."""
+        assert dist.group.WORLD is not None
+        store, turn = dist.group.WORLD.get_group_store(), next(self._turns)
+        store.set(f"{self._name}/{turn}/{rank()}", str(vote))
+        votes = store.multi_get([f"{self._name}/{turn}/{voter}" for voter in range(world_size())])
+        store.delete_key(f"{self._name}/{turn - 1}/{rank()}")  # whoever has voted again has read it
+        return max(map(int, votes))

@@ -1,6 +1,7 @@
 """Faults that the user can mend, and the wording they share."""
 
 import difflib
+import signal
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 from types import ModuleType
@@ -11,17 +12,22 @@ class UserError(Exception):
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal ended training early, after a checkpoint was written."""
+    """A signal ended the work early. A run that had begun to train was saved first."""
+
+    def __init__(self, message: str, number: int = signal.SIGINT, ranks_agree: bool = False) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + number  # as a shell reports it
+        self.ranks_agree = ranks_agree
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     choices = sorted(known)
     if near := difflib.get_close_matches(name, choices, n=1):
         return UserError(f"Unknown {kind} '{name}'. Did you mean '{near[0]}'?")
-    return UserError(f"Unknown {kind} '{name}'. Choose from: {some(choices, 40) or 'none'}.")
+    return UserError(f"Unknown {kind} '{name}'. Choose from: {first_few(choices, 40) or 'none'}.")
 
 
-def some(names: Sequence[str], limit: int = 5) -> str:
+def first_few(names: Sequence[str], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
     return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
@@ -31,3 +37,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise UserError(f"This needs {module}: in the fastssl checkout, run pip install '.[{extra}]'.") from error
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -4,7 +4,7 @@ import contextlib
 import io
 import warnings
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -17,6 +17,7 @@ SUFFIXES = frozenset(
 )
 # Named, because some of Pillow's other formats start outside programs.
 FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "AVIF", "BMP", "TIFF", "PPM", "JPEG2000"]
+CHANNELS = (1, 3, 4)
 LOSSY = {"JPEG", "MPO", "AVIF", "HEIF"}
 
 with contextlib.suppress(ImportError):
@@ -74,6 +75,37 @@ def standardise(data: bytes, max_side: int | None = None, *, keep_webp: bool = F
         raise BadImage("not an image" if data else "empty file") from error
     except Exception as error:  # Pillow's decoders raise many kinds
         raise BadImage(f"damaged: {error}") from error
+
+
+def from_memory(image: Any) -> bytes:
+    """A PIL image, or an array or tensor of bytes or of floats from 0 to 1, as a PNG that shows the same."""
+    if not isinstance(image, Image.Image):
+        image = Image.fromarray(_as_bytes(image))
+    if image.width * image.height > MAX_PIXELS:
+        raise BadImage(f"over the limit of {MAX_PIXELS:,} pixels")
+    try:
+        picture = _as_shown(ImageOps.exif_transpose(image))
+    except (OSError, ValueError) as error:  # Pillow reads a file only now
+        raise BadImage(f"damaged: {error}") from error
+    picture.info = {}
+    picture.save(out := io.BytesIO(), "PNG", compress_level=1)
+    return out.getvalue()
+
+
+def _as_bytes(array: Any) -> np.ndarray:
+    """A tensor has its channels first, as torch does. An array has them last, unless only the first axis can be."""
+    is_tensor = hasattr(array, "detach")
+    pixels = np.asarray(array.detach().cpu() if is_tensor else array)
+    if pixels.ndim == 3 and len(pixels) in CHANNELS and (is_tensor or pixels.shape[2] not in CHANNELS):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim == 3 and pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in CHANNELS)):
+        raise BadImage(f"an array of shape {pixels.shape} is not one grey, RGB or RGBA image")
+    white = {"f": 1, "b": 1, "i": 255, "u": 255}.get(pixels.dtype.kind)
+    if white is None or not (pixels.min() >= 0 and pixels.max() <= white):
+        raise BadImage("pixels must be integers from 0 to 255, or floats from 0 to 1, and not normalised")
+    return (np.rint(pixels * np.float32(255)) if white == 1 else pixels).astype(np.uint8)
 
 
 def _portable_extension(image: Image.Image, data: bytes, keep_webp: bool) -> str | None:

@@ -1,6 +1,7 @@
 """From (seed, step) to a batch on the device."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Annotated, NamedTuple
 
@@ -8,17 +9,19 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from fastssl.batch import Batch, Stage, View
 from fastssl.errors import UserError
-from fastssl.pipelines.engines import Engine, EngineName, make_engine
-from fastssl.pipelines.policy import Plan, Policy
-from fastssl.pipelines.prefetch import ahead
+from fastssl.pipelines.engines import EngineChoice
+from fastssl.pipelines.engines.base import Engine
+from fastssl.pipelines.policy import Policy
+from fastssl.pipelines.prefetch import prefetched
+from fastssl.pipelines.renderer import Renderer, Request
 from fastssl.pipelines.sampler import Order, WindowedOrder, uniforms
 from fastssl.pipelines.selection import Selection, SelectionConfig
 from fastssl.pipelines.store.shards import PackedData
-from fastssl.runtime.hardware import to_device
+from fastssl.runtime.hardware import CAPTURE_LOCK, to_device
+from fastssl.runtime.private import tree_leaves
 
 LABELED, UNLABELED = 0, 1  # the two random streams
 # Several steps are augmented at once, up to this many pixels a view, to spread the cost of each op's launch.
@@ -28,7 +31,6 @@ Start = Annotated[float, Field(gt=0, le=1)]
 
 
 class LoaderConfig(SelectionConfig):
-    engine: EngineName = "auto"
     batch_size: PositiveInt = 64
     unlabeled_ratio: PositiveInt = 7
     shuffle_window: NonNegativeInt = 0  # shards mixed at a time; 0 mixes them all
@@ -37,17 +39,19 @@ class LoaderConfig(SelectionConfig):
     image_start: Start = 1
 
 
-class Request(NamedTuple):
-    """One stream's rows for several steps."""
+class Share(NamedTuple):
+    """Which rows of each global batch a process takes."""
 
-    ids: np.ndarray
-    encoded: dict[int, bytes]
-    plans: list[Plan]
+    rank: int = 0
+    ranks: int = 1
+    parts: int = 1  # in which a step takes its rows
 
 
 class Chunk(NamedTuple):
+    """Several steps' rows, read and planned."""
+
     steps: int
-    engine: Engine
+    renderer: Renderer
     labeled: Request
     unlabeled: Request
     labels: np.ndarray
@@ -58,10 +62,17 @@ class Loader:
     """Called with a step and a stage, it yields this rank's slice of each global batch."""
 
     def __init__(
-        self, data: PackedData, selection: Selection, config: LoaderConfig, policy: Policy, device: torch.device,
-        steps: int, rank: int = 0, ranks: int = 1, parts: int = 1,
-    ) -> None:  # fmt: skip
-        """`parts` is the number of pieces in which a step takes its batch."""
+        self,
+        data: PackedData,
+        selection: Selection,
+        config: LoaderConfig,
+        policy: Policy,
+        engine: EngineChoice,
+        device: torch.device,
+        steps: int,
+        share: Share,
+    ) -> None:
+        rank, ranks, parts = share
         if spare := -config.batch_size % (ranks * parts):
             raise UserError(
                 f"batch_size={config.batch_size} is global, and does not divide among {ranks} ranks "
@@ -75,31 +86,44 @@ class Loader:
             self.order = WindowedOrder(starts, config.shuffle_window, config.seed, UNLABELED)
             self._shard_numbers = data.index["shard"][selection.pool[starts[:-1]]]
         self._warm: set[int] = set()
-        self.engine = make_engine(config.engine, policy, device, hold=selection.pool)
+        self._engine_choice = engine
+        # Each is kept to the end: freeing one of DALI's could synchronise the device during a graph's capture.
+        self._engines: dict[int, Engine] = {}
+        self._renderer: Renderer | None = None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._in_use: tuple[object, torch.cuda.Event] | None = None
 
-    def __call__(self, start: int, stage: Stage) -> Iterator[tuple[Batch, Tensor]]:
+    def __call__(self, start: int, stage: Stage) -> Generator[tuple[Batch, Tensor], None, None]:
         labeled = np.stack([self.selection.labeled, self.selection.labels], axis=1)
         if stage.recruits is not None:
             labeled = np.vstack([labeled, stage.recruits.numpy()])
         threads = self.config.read_threads
-        chunks = ahead(
-            lambda span: self._fetch(span[0], span[1], stage, labeled), self._spans(start, stage), threads, threads
+        chunks = prefetched(
+            lambda span: self._fetch(*span, stage, labeled), self._spans(start, stage), threads, threads
         )
         if self._stream is None:  # a CPU has no cores to spare for rendering ahead
             for chunk in chunks:
                 yield from self._render(chunk)
             return
-        for batches, ready in ahead(self._render_aside, chunks):
-            torch.cuda.current_stream().wait_event(ready)
-            for tensor in tree_leaves(batches[0]):
-                tensor.record_stream(torch.cuda.current_stream())
+        consumed = None
+        for batches, ready in prefetched(self._render_aside, chunks):
+            stream = torch.cuda.current_stream(self.device)
+            stream.wait_event(ready)
+            for tensor in tree_leaves(batches[0]):  # the other steps' tensors share this memory
+                tensor.record_stream(stream)
             yield from batches
-            # DALI's memory is not torch's, so it must outlive the steps that read it. This also bounds the run-ahead.
-            if self._in_use:
-                self._in_use[1].synchronize()
-            self._in_use = (batches, torch.cuda.current_stream().record_event())
+            if consumed:  # or the host would run ahead of the steps, and fill the device with views
+                consumed.synchronize()
+            consumed = stream.record_event()
+
+    def renderer(self, size: int) -> Renderer:
+        """Only the latest size's is kept, with its decoded images."""
+        if size not in self._engines:
+            self._engines[size] = self._engine_choice.make(replace(self.policy, size=size))
+        if self._renderer is None or self._renderer.engine is not self._engines[size]:
+            keep = self.selection.pool if self.policy.fixed_crop else None
+            with torch.cuda.stream(self._stream) if self._stream else nullcontext():  # whose kernels use its memory
+                self._renderer = Renderer(self.data, self._engines[size], self.device, keep)
+        return self._renderer
 
     def shape_at(self, step: int) -> tuple[int, int]:
         """The image side and the global unlabeled batch."""
@@ -109,21 +133,21 @@ class Loader:
         size -= min(size - 1, round(size * (1 - side))) // 8 * 8
         return size, config.batch_size * max(1, round(config.unlabeled_ratio * ratio))
 
-    def _spans(self, start: int, stage: Stage) -> Iterator[tuple[range, Engine]]:
+    def phase_end(self, step: int) -> int:
+        """The first later step that may have another shape."""
+        return -(-(step * PHASES // self.steps + 1) * self.steps // PHASES)
+
+    def _spans(self, start: int, stage: Stage) -> Iterator[tuple[range, Renderer]]:
         """Runs of steps with one shape."""
         while start < stage.until:
             size, unlabeled = self.shape_at(start)
-            if size != self.engine.policy.size:
-                policy = replace(self.policy, size=size)
-                self.engine = make_engine(self.config.engine, policy, self.device, hold=self.selection.pool)
             rows = (unlabeled if stage.views.unlabeled else self.config.batch_size) // self.ranks
-            phase_end = -(-(start * PHASES // self.steps + 1) * self.steps // PHASES)
             length = min(64, max(1, CHUNK_PIXELS[self.device.type] // (rows * size**2)))
-            steps = range(start, min(start + length, stage.until, phase_end))
-            yield steps, self.engine
+            steps = range(start, min(start + length, stage.until, self.phase_end(start)))
+            yield steps, self.renderer(size)
             start = steps.stop
 
-    def _fetch(self, steps: range, engine: Engine, stage: Stage, labeled: np.ndarray) -> Chunk:
+    def _fetch(self, steps: range, renderer: Renderer, stage: Stage, labeled: np.ndarray) -> Chunk:
         config, views = self.config, stage.views
         full = config.batch_size * config.unlabeled_ratio
         labeled_rows = self._my_rows(config.batch_size if views.labeled else 0)
@@ -139,9 +163,9 @@ class Loader:
             self.data.warm(cold)
         return Chunk(
             len(steps),
-            engine,
-            self._request(engine, drawn[:, 0], views.labeled, LABELED, steps, labeled_rows),
-            self._request(engine, places, views.unlabeled, UNLABELED, steps, unlabeled_rows),
+            renderer,
+            self._request(renderer, drawn[:, 0], views.labeled, LABELED, steps, labeled_rows),
+            self._request(renderer, places, views.unlabeled, UNLABELED, steps, unlabeled_rows),
             np.ascontiguousarray(drawn[:, 1]),
             places,
         )
@@ -153,19 +177,25 @@ class Loader:
         )
 
     def _request(
-        self, engine: Engine, places: np.ndarray, views: tuple[View, ...], stream: int, steps: range, rows: np.ndarray
+        self,
+        renderer: Renderer,
+        places: np.ndarray,
+        views: tuple[View, ...],
+        stream: int,
+        steps: range,
+        rows: np.ndarray,
     ) -> Request:
         ids = self.selection.pool[places]
-        sizes, policy, plans = self.data.sizes(ids), engine.policy, []
+        sizes, policy, plans = self.data.sizes(ids), renderer.engine.policy, []
         for number, view in enumerate(views):
             shape = (len(rows) * self.ranks, policy.draws)
             draws = [uniforms(self.config.seed, 2 * number + stream, step, shape)[rows] for step in steps]
             plans.append(policy.plan(view, sizes, np.concatenate(draws)))
-        return Request(ids, self.data.read(engine.missing(ids)), plans)
+        return renderer.fetch(ids, plans)
 
     def _render(self, chunk: Chunk) -> list[tuple[Batch, Tensor]]:
         labeled, unlabeled = (
-            [view.chunk(chunk.steps) for view in (chunk.engine.render(*request) if request.plans else ())]
+            [view.chunk(chunk.steps) for view in chunk.renderer.render(request)]
             for request in (chunk.labeled, chunk.unlabeled)
         )
         labels, places, hidden = (
@@ -178,5 +208,5 @@ class Loader:
         ]
 
     def _render_aside(self, chunk: Chunk) -> tuple[list[tuple[Batch, Tensor]], torch.cuda.Event]:
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+        with CAPTURE_LOCK, torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             return self._render(chunk), torch.cuda.current_stream().record_event()

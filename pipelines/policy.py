@@ -1,6 +1,6 @@
 """The augmentation policy. It turns random numbers into a plan, which an engine only executes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
@@ -55,20 +55,32 @@ class Augment(Settings):
         return self
 
 
-class Plan(NamedTuple):
-    """How to make one view of each of n images. The fields apply in this order."""
+class Crop(NamedTuple):
+    """Which square to take of each of n images."""
 
     region: np.ndarray  # (n, 4) left, top, right, bottom: the source pixels to keep
     scaled: np.ndarray  # (n, 2) width and height to resize them to
     corner: np.ndarray  # (n, 2) left and top of the square cut from that
+
+    def rows(self, which: np.ndarray | int) -> "Crop":
+        return Crop(self.region[which], self.scaled[which], self.corner[which])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to make one view of each of n images. The parts apply in this order, and None is a part left out."""
+
+    crop: Crop
+    fixed_crop: bool  # the crop is the plain view's, whatever is drawn, so its square can be shared and kept
     flip: np.ndarray  # (n,)
-    shift: np.ndarray  # (n, 2) x and y by which the square moves over its own reflection
+    shift: np.ndarray | None  # (n, 2) x and y by which the square moves over its own reflection
     ops: np.ndarray  # (n, k) places in OPS; k is 0 but in a strong view
     magnitudes: np.ndarray  # (n, k)
-    cutout: np.ndarray  # (n, 4) left, top, right, bottom
+    cutout: np.ndarray | None  # (n, 4) left, top, right, bottom
 
     def rows(self, which: np.ndarray | int) -> "Plan":
-        return Plan(*(field[which] for field in self))
+        arrays = {name: value[which] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return replace(self, crop=self.crop.rows(which), **arrays)
 
 
 @dataclass(frozen=True)
@@ -84,37 +96,53 @@ class Policy:
         return 8 + 3 * self.augment.count
 
     @property
+    def fixed_crop(self) -> bool:
+        """Whether all views of an image start from one square."""
+        return self.augment.style == "shift"
+
+    @property
     def crop_share(self) -> float:
         """How much of the short side a plain or weak view shows."""
-        return self.augment.crop_share if self.augment.style == "crop" else 1
+        return 1 if self.fixed_crop else self.augment.crop_share
 
     def plan(self, view: View, sizes: np.ndarray, draws: np.ndarray | None = None) -> Plan:
         """`sizes` holds (width, height) rows. A plain view takes no draws."""
-        augment, n = self.augment, len(sizes)
-        centre, zeros = np.full((n, 2), 0.5), np.zeros((n, 4), np.int64)
-        plain = Plan(*self._square(sizes, centre), zeros[:, 0] > 0, zeros[:, :2], zeros[:, :0], centre[:, :0], zeros)
+        n = len(sizes)
+        plan = Plan(
+            crop=self._square(sizes, place=np.full((n, 2), 0.5)),
+            fixed_crop=True,
+            flip=np.zeros(n, bool),
+            shift=None,
+            ops=np.empty((n, 0), np.int64),
+            magnitudes=np.empty((n, 0)),
+            cutout=None,
+        )
         if view == "plain" or draws is None:
-            return plain
-        place, shape, flip, cutout, ops = np.split(draws, [2, 4, 5, 8], axis=1)
-        plan = plain._replace(flip=(flip[:, 0] < 0.5) & augment.flip)
-        if augment.style == "shift":
-            reach = int(self.size * augment.shift)
-            plan = plan._replace(shift=(place * (2 * reach + 1)).astype(np.int64) - reach)
+            return plan
+        place, shape, flip, cutout, for_ops = np.split(draws, [2, 4, 5, 8], axis=1)
+        plan = replace(plan, flip=(flip[:, 0] < 0.5) & self.augment.flip)
+        if self.fixed_crop:
+            reach = int(self.size * self.augment.shift)
+            plan = replace(plan, shift=(place * (2 * reach + 1)).astype(np.int64) - reach)
         elif view == "weak":
-            plan = Plan(*self._square(sizes, place), *plan[3:])
+            plan = replace(plan, crop=self._square(sizes, place), fixed_crop=False)
         else:
-            plan = Plan(self._random_region(sizes, place, shape), zeros[:, :2] + self.size, zeros[:, :2], *plan[3:])
+            region = self._random_region(sizes, place, shape)
+            crop = Crop(region, scaled=np.full((n, 2), self.size), corner=np.zeros((n, 2), np.int64))
+            plan = replace(plan, crop=crop, fixed_crop=False)
         if view == "strong":
-            plan = Plan(*plan[:5], *self._rand_augment(*np.split(ops, 3, axis=1)), self._cutout(cutout))
+            which, level, chance = np.split(for_ops, 3, axis=1)
+            ops, magnitudes = self._rand_augment(which, level, chance)
+            plan = replace(plan, ops=ops, magnitudes=magnitudes, cutout=self._cutout(cutout))
         return plan
 
-    def _square(self, sizes: np.ndarray, place: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _square(self, sizes: np.ndarray, place: np.ndarray) -> Crop:
         """Resize the short side and cut a square, with torchvision's rounding, so that exports match."""
         short = sizes.min(axis=1, keepdims=True)
         kept = np.minimum(sizes, MAX_ASPECT * short)
         start = np.rint((sizes - kept) * place).astype(np.int64)
         scaled = int(self.size / self.crop_share) * kept // short
-        return np.hstack([start, start + kept]), scaled, np.rint((scaled - self.size) * place).astype(np.int64)
+        return Crop(np.hstack([start, start + kept]), scaled, np.rint((scaled - self.size) * place).astype(np.int64))
 
     def _random_region(self, sizes: np.ndarray, place: np.ndarray, shape: np.ndarray) -> np.ndarray:
         """A random-resized crop. The area is drawn from the range that fits, in place of drawing until it does."""

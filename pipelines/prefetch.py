@@ -9,7 +9,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def ahead(function: Callable[[T], R], items: Iterable[T], threads: int = 1, depth: int = 2) -> Iterator[R]:
+def prefetched(function: Callable[[T], R], items: Iterable[T], threads: int = 1, depth: int = 2) -> Iterator[R]:
     """`map`, in order, with up to `depth` results in the making."""
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()

@@ -38,16 +38,18 @@ def render(encoded: list[bytes], plan: Plan, size: int) -> np.ndarray:
 
 def _view(data: bytes, plan: Plan, size: int) -> np.ndarray:
     """`plan` is one row. Pillow takes Python's numbers, and not NumPy's."""
-    image = Image.open(io.BytesIO(data)).convert("RGB").crop(plan.region.tolist())
-    image = _square(image.resize(plan.scaled.tolist(), Image.Resampling.BILINEAR), plan.corner, size)
+    image = Image.open(io.BytesIO(data)).convert("RGB").crop(plan.crop.region.tolist())
+    image = _square(image.resize(plan.crop.scaled.tolist(), Image.Resampling.BILINEAR), plan.crop.corner, size)
     if plan.flip:
         image = ImageOps.mirror(image)
-    pad = int(np.abs(plan.shift).max())
-    padded = Image.fromarray(np.pad(np.asarray(image), [(pad, pad), (pad, pad), (0, 0)], "reflect"))
-    image = _square(padded, plan.shift + pad, size)
+    if plan.shift is not None:
+        pad = int(np.abs(plan.shift).max())
+        padded = Image.fromarray(np.pad(np.asarray(image), [(pad, pad), (pad, pad), (0, 0)], "reflect"))
+        image = _square(padded, plan.shift + pad, size)
     for op, magnitude in zip(plan.ops.tolist(), plan.magnitudes.tolist()):
         image = PILLOW_OPS[OPS[op]](image, magnitude)
-    image.paste(CUTOUT_FILL, plan.cutout.tolist())
+    if plan.cutout is not None:
+        image.paste(CUTOUT_FILL, plan.cutout.tolist())
     return np.asarray(image)
 
 

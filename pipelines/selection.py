@@ -9,7 +9,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from fastssl.errors import UserError, some
+from fastssl.errors import UserError, first_few
 from fastssl.pipelines.sources.label_file import read_text
 from fastssl.pipelines.store.shards import EVALUATION_SPLITS, NO_LABEL, PackedData
 from fastssl.settings import Settings
@@ -58,7 +58,7 @@ def select(data: PackedData, config: SelectionConfig) -> Selection:
         given = turn < config.labels_per_class
         if short := [f"'{data.classes[c]}' has {counts[c]}" for c in np.flatnonzero(counts < config.labels_per_class)]:
             raise UserError(
-                f"Too few labeled images for labels_per_class={config.labels_per_class}: {some(short)}. "
+                f"Too few labeled images for labels_per_class={config.labels_per_class}: {first_few(short)}. "
                 "Lower it, or set labels_per_class=null to use every label."
             )
     else:
@@ -101,7 +101,7 @@ def _listed(data: PackedData, path: Path, known: np.ndarray) -> list[int]:
             for ending in {*endings, *(posixpath.splitext(ending)[0] for ending in endings)} & found.keys():
                 found[ending].append(sample)
     if missing := [line for line, ids in found.items() if not ids] or ([] if found else ["nothing"]):
-        raise UserError(f"{path} lists {some(missing)}, not among the labeled training images.")
+        raise UserError(f"{path} lists {first_few(missing)}, not among the labeled training images.")
     if unclear := [line for line, ids in found.items() if len(ids) > 1]:
-        raise UserError(f"{path}: several images are called {some(unclear)}. Add their folders.")
+        raise UserError(f"{path}: several images are called {first_few(unclear)}. Add their folders.")
     return [ids[0] for ids in found.values()]

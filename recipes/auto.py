@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastssl.networks import model_card
+from fastssl.networks.factory import model_card
 from fastssl.pipelines.selection import Selection
 from fastssl.pipelines.store.shards import PackedData
-from fastssl.recipes.config import Config
+from fastssl.recipes.config import Config, Resolved
 
 PASSES = 20  # over the pool, for steps=auto
 STEP_RANGE = {"cpu": (100, 300), "mps": (100, 1000), "cuda": (300, 20_000)}
@@ -30,9 +30,9 @@ def fill_in(
     return config.model_copy(update=values)
 
 
-def evaluation_interval(config: Config, selection: Selection) -> int:
+def evaluation_interval(config: Resolved, selection: Selection) -> int:
     """20 evaluations or more, but fewer where they would take over about a tenth of the run."""
-    steps, images = int(config.steps), config.batch_size * (1 + 2 * config.unlabeled_ratio)
+    steps, images = config.steps, config.batch_size * (1 + 2 * config.unlabeled_ratio)
     if not len(selection.evaluation):
         return steps
     affordable = 0.3 * steps * images / len(selection.evaluation)  # a training pass costs three plain ones
@@ -40,7 +40,7 @@ def evaluation_interval(config: Config, selection: Selection) -> int:
 
 
 def _image_size(config: Config, side: float, native: int, device: torch.device) -> int:
-    if not config.pretrained:
+    if not config.starts_trained:
         return int(np.clip(side, 16, native))
     # Pretrained features need a fair size even of small images. Both sizes suit 14 and 16 px patches.
     return 112 if device.type == "cpu" and side <= 112 else 224

@@ -2,51 +2,80 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
+from fastssl.errors import UserError
+from fastssl.networks.factory import Blueprint
+from fastssl.pipelines.engines import EngineName
 from fastssl.pipelines.loader import LoaderConfig
 from fastssl.pipelines.policy import Augment, Policy
+from fastssl.runtime.hardware import MachineConfig
 from fastssl.settings import Settings
 from fastssl.training.step import StepConfig
 from fastssl.training.trainer import LoopConfig
 
 Side = Annotated[int, Field(ge=8, le=2048)]
+Means = tuple[float, float, float]
+Deviations = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+MACHINE_KEYS = {*MachineConfig.model_fields, "engine"}
 # A run may resume with other values of these. They change the weights by rounding at most, or are the places of files
 # whose content has a fingerprint.
-FREE_TO_CHANGE = {
-    *LoopConfig.model_fields,
-    *(
-        "data",
-        "labels",
-        "labeled_list",
-        "device",
-        "engine",
-        "precision",
-        "compile",
-        "cuda_graph",
-        "read_threads",
-        "trackers",
-    ),
-}
+FREE_TO_CHANGE = {*LoopConfig.model_fields, *MACHINE_KEYS, "data", "labels", "labeled_list", "read_threads", "trackers"}
 
 
 class ModelConfig(Settings):
     data: str | None = None
     labels: str | None = None
     method: dict[str, Any] = {"name": "flexmatch"}
-    steps: PositiveInt | Literal["auto"] = 2**20
     model: str = "wrn_28_2"
+    model_args: dict[str, Any] = {}
     pretrained: bool = False
+    weights: str | None = None
     template_head: NonNegativeFloat = 0  # start the head from the class templates, with logits of this scale
-    image_size: Side | Literal["auto"] = 32
-    mean: tuple[float, float, float] | None = None  # unset, these two are the model's own
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
     augment: Augment = Augment()
     trackers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ()
 
+    @field_validator("model_args")
+    @classmethod
+    def _only_the_architecture(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        # A stored run must not be able to make timm read or fetch other files.
+        if loading := [key for key in arguments if key.startswith(("pretrained", "checkpoint_path", "cache_dir"))]:
+            raise UserError(f"model_args.{loading[0]} is not allowed. Use pretrained or weights.")
+        return arguments
 
-class Config(LoopConfig, StepConfig, LoaderConfig, ModelConfig):
+    @property
+    def starts_trained(self) -> bool:
+        return self.pretrained or self.weights is not None
+
+
+class Common(LoopConfig, StepConfig, LoaderConfig, ModelConfig):
+    """The settings that have no automatic value."""
+
+
+class Resolved(Common):
+    """What a run does, with every value known. Where it does so is a Machine."""
+
+    steps: PositiveInt
+    image_size: Side
+    mean: Means
+    std: Deviations
+
     def policy(self) -> Policy:
-        """Of a config whose automatic values are filled in."""
-        assert self.mean and self.std
-        return Policy(self.augment, int(self.image_size), self.mean, self.std)
+        return Policy(self.augment, self.image_size, self.mean, self.std)
+
+    def blueprint(self, classes: int, module: Any = None) -> Blueprint:
+        return Blueprint(self.model, self.model_args, classes, self.image_size, module)
+
+
+class Config(MachineConfig, Common):
+    """Settings as they are given and stored."""
+
+    engine: EngineName = "auto"
+    steps: PositiveInt | Literal["auto"] = 2**20
+    image_size: Side | Literal["auto"] = 32
+    mean: Means | None = None  # unset, these two are the model's own
+    std: Deviations | None = None
+
+    def resolved(self) -> Resolved:
+        """Once the values that depend on the data are filled in, as a run's are."""
+        return Resolved.model_validate(self.model_dump(exclude=MACHINE_KEYS))

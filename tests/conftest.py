@@ -1,11 +1,15 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 import torch
 from support import QUICK, write_folder
 
 import fastssl
+from fastssl.tools.assembly.build import build_engines, build_loader, build_step
+from fastssl.tools.assembly.setup import set_up
 from fastssl.tools.cli import main
+from fastssl.training.accelerator import own_accelerator
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and compare bits across processes
 torch.set_num_threads(1)
@@ -64,3 +68,17 @@ def refused(capsys):
         return last
 
     return call
+
+
+@pytest.fixture
+def make(packed):
+    """Builds a step, and its batches from step 6 on."""
+    with ExitStack() as held:
+
+        def call(**settings):
+            setup = set_up("tiny", packed, QUICK | {"precision": "fp32"} | settings)
+            engine = build_engines(setup).training
+            step = build_step(setup, held.enter_context(own_accelerator(setup.machine)), engine)
+            return step, list(build_loader(setup, engine)(6, step.method.stage(6)._replace(until=12)))
+
+        yield call

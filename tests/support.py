@@ -79,7 +79,7 @@ def assert_same_bits(run, other):
 
 def _command(words, environment, log):
     os.environ.update(environment)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes background jobs ignore it
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup would have it ignored
     torch.set_num_threads(1)
     with open(log, "w") as file:
         for stream in (1, 2):
@@ -90,13 +90,14 @@ def _command(words, environment, log):
 class Job:
     """The command, in one process or as several ranks over gloo."""
 
-    def __init__(self, words, logs, ranks=1):
+    def __init__(self, words, logs, ranks=1, variables=()):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self.logs, self.processes = [logs / f"log-{port}-{rank}" for rank in range(ranks)], []
         for rank, log in enumerate(self.logs):
             environment = {"FASTSSL_CACHE": os.environ["FASTSSL_CACHE"], "OMP_NUM_THREADS": 1}
+            environment.update(variables)
             if ranks > 1:
                 environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
                 environment |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}

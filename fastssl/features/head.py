@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastssl.features.means import class_means
+
 ROUNDS = 3
 ANCHOR = 0.3  # the labeled mean's share in a template, which keeps a rare class from drifting to a common one
 
@@ -15,7 +17,7 @@ def template_head(labeled: Tensor, labels: Tensor, pool: Tensor, classes: int, s
     half of the pool's features that it matches.
     """
     present = labels.bincount(minlength=classes) > 0
-    templates = first = _class_means(labeled, labels, classes)
+    templates = first = class_means(labeled, labels, classes)
     for _ in range(ROUNDS if len(pool) else 0):
         centre = templates[present].mean(dim=0)
         cosines = (F.normalize(pool - centre) @ F.normalize(templates - centre).T).masked_fill(~present, -1)
@@ -23,14 +25,9 @@ def template_head(labeled: Tensor, labels: Tensor, pool: Tensor, classes: int, s
         margin, matched = best[:, 0] - best[:, 1], nearest[:, 0]
         same = matched[:, None] == matched
         clear = (same & (margin[:, None] >= margin)).sum(dim=1) > same.sum(dim=1) / 2
-        means = _class_means(torch.cat([labeled, pool[clear]]), torch.cat([labels, matched[clear]]), classes)
+        means = class_means(torch.cat([labeled, pool[clear]]), torch.cat([labels, matched[clear]]), classes)
         templates = means.lerp(first, ANCHOR)
     centre = templates[present].mean(dim=0)
     radius = (labeled - centre).norm(dim=1).mean().clamp(min=1e-6)
     weight = F.normalize(templates - centre) * present[:, None] * (scale / radius)
     return weight, -weight @ centre
-
-
-def _class_means(features: Tensor, labels: Tensor, classes: int) -> Tensor:
-    sums = features.new_zeros(classes, features.shape[1]).index_add_(0, labels, features)
-    return sums / labels.bincount(minlength=classes).clamp(min=1)[:, None]

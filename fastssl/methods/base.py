@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastssl.batch import Batch, Loss, Stage, Views
-from fastssl.networks import Student
+from fastssl.networks import Student, Teacher
 from fastssl.settings import Settings
 
 TINY = 1e-12
@@ -37,22 +37,27 @@ class Method(nn.Module):
     class Config(Settings):
         """The method's own settings, which users set under `method.`."""
 
+    config: Config
     views = Views()
     defaults: ClassVar[dict[str, Any]] = {}  # for the run's settings; a recipe overrides them
     clusters: ClassVar[bool] = False  # its outputs are clusters, to be matched to classes before scoring
+    allows_sync_batchnorm: ClassVar[bool] = True
 
-    def __init__(self, task: Task, config: Any = None) -> None:
+    def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__()
         self.task = task
-        self.config: Any = config or self.Config()
+        self.config = config or self.Config()
 
-    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+    def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         """`teacher` is the EMA model, and `progress` a device scalar that runs from 0 to 1."""
         raise NotImplementedError
 
     def stage(self, step: int) -> Stage:
-        """Called on the host at the start, on resuming, and whenever the last stage ends."""
+        """What to ask of the loader from `step` on. Called at the start, on resuming, and whenever a stage ends."""
         return Stage(self.task.steps, self.views)
+
+    def end_stage(self, step: int) -> None:
+        """Work on the host before `step`, where a stage ends. A run that resumes within a stage may call it too."""
 
     def thresholds(self) -> Tensor | None:
         """Each class's threshold, for the metrics."""
@@ -62,7 +67,7 @@ class Method(nn.Module):
 class Supervised(Method):
     """Labels only."""
 
-    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+    def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         return Loss(F.cross_entropy(student(batch.labeled[0]).logits, batch.labels))
 
 

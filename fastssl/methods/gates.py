@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastssl.distributed import all_mean, gather
-from fastssl.methods.base import TINY, Task, last_of_each, one_hot, sum_to_one
-from fastssl.settings import Settings, Share
+from fastssl.methods.base import TINY, Method, Task, last_of_each, one_hot, sum_to_one
+from fastssl.settings import Share
 
 MAPPINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "convex": lambda beta: beta / (2 - beta),
@@ -18,7 +18,7 @@ MAPPINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class GateConfig(Settings):
+class GateConfig(Method.Config):
     threshold: Share = 0.95
     curriculum: bool = False
     mapping: Literal["convex", "linear", "concave"] = "convex"
@@ -27,8 +27,8 @@ class GateConfig(Settings):
 
 
 class Gate(nn.Module):
-    def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
-        """A weight in [0, 1] for each row."""
+    def forward(self, scores: Tensor, ids: Tensor) -> Tensor:
+        """A weight in [0, 1] for each row. Scores are in [0, 1] too: a softmax, or similarities to the templates."""
         raise NotImplementedError
 
     def thresholds(self) -> Tensor | None:
@@ -46,8 +46,8 @@ class FixedThreshold(Gate):
         super().__init__()
         self.classes, self.threshold = classes, threshold
 
-    def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
-        return (probs.amax(dim=1) >= self.threshold).float()
+    def forward(self, scores: Tensor, ids: Tensor) -> Tensor:
+        return (scores.amax(dim=1) >= self.threshold).float()
 
     def thresholds(self) -> Tensor:
         return torch.full((self.classes,), self.threshold)
@@ -72,8 +72,8 @@ class Curriculum(Gate):
         beta = learned / (self.counts if self.config.warmup else learned).max().clamp(min=1)
         return self.config.threshold * MAPPINGS[self.config.mapping](beta).clamp(min=self.config.floor)
 
-    def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
-        confidence, labels = probs.max(dim=1)
+    def forward(self, scores: Tensor, ids: Tensor) -> Tensor:
+        confidence, labels = scores.max(dim=1)
         mask = confidence >= self.thresholds().index_select(0, labels)
         self.update(*gather(ids, labels, confidence >= self.config.threshold))
         return mask.float()
@@ -104,9 +104,9 @@ class SelfAdaptiveThreshold(Gate):
         confidence, softmax, _ = self.statistics()
         return confidence * softmax / softmax.max()
 
-    def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
-        confidence, labels = probs.max(dim=1)
-        seen = torch.cat([confidence[:, None], probs, one_hot(labels, self.classes)], dim=1).mean(dim=0)
+    def forward(self, scores: Tensor, ids: Tensor) -> Tensor:
+        confidence, labels = scores.max(dim=1)
+        seen = torch.cat([confidence[:, None], scores, one_hot(labels, self.classes)], dim=1).mean(dim=0)
         self.means.lerp_(all_mean(seen), 1 - self.momentum)
         return (confidence >= self.thresholds()[labels]).float()
 
@@ -153,8 +153,8 @@ class TruncatedGaussian(Gate):
         self.align = Alignment(torch.full((classes,), 1 / classes), momentum)
         self.register_buffer("moments", torch.tensor([1 / classes, 1]))
 
-    def forward(self, probs: Tensor, ids: Tensor) -> Tensor:
-        confidence = self.align(probs).amax(dim=1)
+    def forward(self, scores: Tensor, ids: Tensor) -> Tensor:
+        confidence = self.align(scores).amax(dim=1)
         (everyone,) = gather(confidence)
         seen = torch.stack([everyone.mean(), everyone.var(correction=min(1, len(everyone) - 1))])
         mean, variance = self.moments.lerp_(seen, 1 - self.momentum)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastssl.batch import Batch, Loss, Views
 from fastssl.distributed import all_mean
 from fastssl.methods.base import TINY, Method
-from fastssl.networks import Student
+from fastssl.networks import Student, Teacher
 
 
 def mutual_information(logits: list[Tensor]) -> Tensor:
@@ -32,9 +32,9 @@ class TMI(Method):
     # Near uniform predictions the gradient all but vanishes, and SGD never leaves them.
     defaults = {"optimizer": "adamw", "lr": 0.003}
 
-    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+    def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         information = mutual_information([output.logits for output in student.together(*batch.unlabeled)])
-        return Loss(torch.zeros_like(information), -information)
+        return Loss(torch.zeros_like(information), -information, statistics={"mutual_information": information})
 
 
 class IIC(TMI):

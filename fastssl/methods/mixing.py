@@ -1,17 +1,16 @@
 """Methods that train on mixed images and mixed targets."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
+from torch.distributions import Dirichlet
 
 from fastssl.batch import Batch, Loss, Views
 from fastssl.methods.base import TINY, Method, Task, one_hot, ramp, sum_to_one
 from fastssl.methods.gates import Alignment
-from fastssl.networks import Student
-from fastssl.settings import Settings, Share
+from fastssl.networks import Student, Teacher
+from fastssl.settings import Share
 
 
 def sharpen(probs: Tensor, temperature: float) -> Tensor:
@@ -20,7 +19,7 @@ def sharpen(probs: Tensor, temperature: float) -> Tensor:
 
 def draw_mix(rows: int, alpha: float, device: torch.device) -> tuple[Tensor, Tensor]:
     """For each row, a partner and the share max(x, 1 - x) that it keeps of itself, with x ~ Beta(α, α)."""
-    shares = torch._sample_dirichlet(torch.full((rows, 2), alpha, device=device))
+    shares = Dirichlet(torch.full((rows, 2), alpha, device=device), validate_args=False).sample()
     return torch.rand(rows, device=device).argsort(), shares.amax(dim=1)
 
 
@@ -30,16 +29,17 @@ def mixup(images: Tensor, targets: Tensor, alpha: float) -> tuple[Tensor, Tensor
 
 
 class MixMatch(Method):
-    class Config(Settings):
+    class Config(Method.Config):
         weight: NonNegativeFloat = 100
         ramp: Share = 0.4
         temperature: PositiveFloat = 0.5
         alpha: PositiveFloat = 0.5
 
+    config: Config
     views = Views(unlabeled=("weak", "weak"))
     defaults = {"unlabeled_ratio": 1}
 
-    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+    def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         first, second = (student.guess(view, update_stats=False).logits.softmax(dim=1) for view in batch.unlabeled)
         guess = sharpen((first + second) / 2, self.config.temperature)
         targets = torch.cat([one_hot(batch.labels, self.task.classes), guess, guess])
@@ -48,11 +48,12 @@ class MixMatch(Method):
         labeled = F.cross_entropy(student(images[:rows]).logits, targets[:rows])
         unlabeled = F.mse_loss(student(images[rows:], update_stats=False).logits.softmax(dim=1), targets[rows:])
         weight = self.config.weight * ramp(progress, self.config.ramp)
-        return Loss(labeled, weight * unlabeled, guess.argmax(dim=1), torch.ones_like(guess[:, 0]))
+        statistics = {"squared_difference": unlabeled}
+        return Loss(labeled, weight * unlabeled, guess.argmax(dim=1), torch.ones_like(guess[:, 0]), statistics)
 
 
 class ReMixMatch(Method):
-    class Config(Settings):
+    class Config(Method.Config):
         weight: NonNegativeFloat = 1.5
         unmixed_weight: NonNegativeFloat = 0.5
         rotation_weight: NonNegativeFloat = 0.5
@@ -61,15 +62,16 @@ class ReMixMatch(Method):
         alpha: PositiveFloat = 0.75
         momentum: Share = 0.999
 
+    config: Config
     views = Views(unlabeled=("strong", "strong", "weak"))
     defaults = {"unlabeled_ratio": 1}
 
-    def __init__(self, task: Task, config: Any = None) -> None:
+    def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__(task, config)
         self.align = Alignment(sum_to_one(task.labels.bincount(minlength=task.classes).float()), self.config.momentum)
         self.rotation_head = nn.Linear(task.features, 4)
 
-    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+    def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         config, (strong, _, weak) = self.config, batch.unlabeled
         guess = sharpen(self.align(student.guess(weak, update_stats=False).logits.softmax(dim=1)), config.temperature)
         targets = torch.cat([one_hot(batch.labels, self.task.classes), guess, guess, guess])
@@ -87,4 +89,5 @@ class ReMixMatch(Method):
             turned[turn::4] = strong[turn::4].rot90(turn, (2, 3))
         rotation = F.cross_entropy(self.rotation_head(student(turned, update_stats=False).features), turns)
         unlabeled = unlabeled + config.rotation_weight * rotation
-        return Loss(mixed[:rows].mean(), unlabeled, guess.argmax(dim=1), torch.ones_like(guess[:, 0]))
+        statistics = {"mixed_loss": mixed[rows:].mean(), "unmixed_loss": unmixed, "rotation_loss": rotation}
+        return Loss(mixed[:rows].mean(), unlabeled, guess.argmax(dim=1), torch.ones_like(guess[:, 0]), statistics)

@@ -1,19 +1,25 @@
 """USADTM's deformable template matching."""
 
+from typing import NamedTuple
+
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from fastssl.distributed import gather
-from fastssl.methods.base import Task, last_of_each
-from fastssl.settings import Settings
+from fastssl.methods.base import Method, Task, last_of_each
 
 SIMILARITY = 0.85
 
 
-class QueueConfig(Settings):
+class QueueConfig(Method.Config):
     queue_length: PositiveInt = 5  # times the labels a class
     queue_megabytes: PositiveFloat = 1024  # a cap on all the queues together
+
+
+class Match(NamedTuple):
+    similarities: Tensor  # (n, classes) cosines, in [0, 1]; all zero in a row that is not matched
+    matched: Tensor  # (n,) whether the nearest template by cosine is also the nearest by distance
 
 
 class Templates(nn.Module):
@@ -44,11 +50,12 @@ class Templates(nn.Module):
         self.pushed.index_add_(0, labels, torch.ones_like(labels))
 
     @torch.no_grad()
-    def forward(self, features: Tensor) -> Tensor:
-        """Cosines with every template, for a gate; all -1 where the nearest by cosine and by distance differ."""
+    def forward(self, features: Tensor) -> Match:
         filled = self.pushed.clamp(1, self.length)
         dots, norms = features @ self.sums.T / filled, self.sums.norm(dim=1) / filled
         empty = self.pushed == 0
         cosines = (dots / (features.norm(dim=1, keepdim=True) * norms).clamp(min=1e-12)).masked_fill(empty, -1)
         distances = (norms**2 - 2 * dots).masked_fill(empty, torch.inf)  # squared, less the feature's own norm
-        return torch.where((cosines.argmax(dim=1) == distances.argmin(dim=1))[:, None], cosines, -1)
+        best, nearest = cosines.max(dim=1)
+        matched = (nearest == distances.argmin(dim=1)) & (best >= 0)
+        return Match(cosines.clamp(min=0) * matched[:, None], matched)

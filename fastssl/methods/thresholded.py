@@ -12,16 +12,19 @@ from fastssl.distributed import all_mean
 from fastssl.methods.base import TINY, Method, Task, masked_cross_entropy, one_hot, ramp, sum_to_one
 from fastssl.methods.gates import Gate, GateConfig, Popularity, SelfAdaptiveThreshold, TruncatedGaussian, threshold_gate
 from fastssl.methods.templates import SIMILARITY, QueueConfig, Templates
-from fastssl.networks import Student
-from fastssl.settings import Settings, Share
+from fastssl.networks import Student, Teacher
+from fastssl.settings import Share
+
+Term = tuple[Tensor, dict[str, Tensor]]  # a weighted loss, and statistics of it
 
 
 class Gated(Method):
-    def __init__(self, task: Task, config: Any = None) -> None:
+    def __init__(self, task: Task, config: Method.Config | None = None) -> None:
         super().__init__(task, config)
         self.gate = self.make_gate()
 
     def make_gate(self) -> Gate:
+        assert isinstance(self.config, GateConfig), "without a threshold, a method makes its own gate"
         return threshold_gate(self.task, self.config)
 
     def thresholds(self) -> Tensor | None:
@@ -31,18 +34,19 @@ class Gated(Method):
 class WeakToStrong(Gated):
     """The weak view's guess, where the gate lets it through, is the target for the strong view."""
 
-    class Config(Settings):
+    class Config(Method.Config):
         weight: NonNegativeFloat = 1
         joint: bool = False  # the reference's single pass, with gradient through the weak view too
         debias: NonNegativeFloat = 0
 
+    config: Config
     views = Views(unlabeled=("weak", "strong"))
 
-    def __init__(self, task: Task, config: Any = None) -> None:
+    def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__(task, config)
         self.popularity = Popularity(task) if self.config.debias else None
 
-    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+    def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         if self.config.joint:
             labeled, weak, strong = student.together(*batch.labeled, *batch.unlabeled)
         else:
@@ -52,16 +56,17 @@ class WeakToStrong(Gated):
             # A class that is losing its images wins pseudo-labels more easily, and must win the loss by more.
             bias = self.config.debias * self.popularity(weak.logits.detach().softmax(dim=1))
             weak, strong = weak._replace(logits=weak.logits - bias), strong._replace(logits=strong.logits + bias)
-        scores = self.score(weak, labeled, batch.labels)
-        mask = self.gate(scores, batch.ids)
-        unlabeled = self.unlabeled_loss(weak.logits.detach(), strong.logits, scores.argmax(dim=1), mask)
-        return Loss(F.cross_entropy(labeled.logits, batch.labels), unlabeled, scores.argmax(dim=1), mask)
+        pseudo_labels, mask = self.pseudo_label(batch, weak, labeled)
+        unlabeled, statistics = self.unlabeled_loss(weak.logits.detach(), strong.logits, pseudo_labels, mask)
+        return Loss(F.cross_entropy(labeled.logits, batch.labels), unlabeled, pseudo_labels, mask, statistics)
 
-    def score(self, weak: Output, labeled: Output, labels: Tensor) -> Tensor:
-        return weak.logits.detach().softmax(dim=1)
+    def pseudo_label(self, batch: Batch, weak: Output, labeled: Output) -> tuple[Tensor, Tensor]:
+        """Each row's class, and how much it counts."""
+        probs = weak.logits.detach().softmax(dim=1)
+        return probs.argmax(dim=1), self.gate(probs, batch.ids)
 
-    def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Tensor:
-        return self.config.weight * masked_cross_entropy(strong, pseudo_labels, mask)
+    def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Term:
+        return self.config.weight * masked_cross_entropy(strong, pseudo_labels, mask), {}
 
 
 class FixMatch(WeakToStrong):
@@ -73,15 +78,18 @@ class FixMatch(WeakToStrong):
         def _cosine_threshold(cls, given: dict[str, Any]) -> dict[str, Any]:
             return {"threshold": SIMILARITY} | given if given.get("source") == "templates" else given
 
-    def __init__(self, task: Task, config: Any = None) -> None:
+    config: Config
+
+    def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__(task, config)
         self.templates = Templates(task, self.config) if self.config.source == "templates" else None
 
-    def score(self, weak: Output, labeled: Output, labels: Tensor) -> Tensor:
+    def pseudo_label(self, batch: Batch, weak: Output, labeled: Output) -> tuple[Tensor, Tensor]:
         if self.templates is None:
-            return super().score(weak, labeled, labels)
-        self.templates.push(labeled.features, labels)
-        return self.templates(weak.features)
+            return super().pseudo_label(batch, weak, labeled)
+        self.templates.push(labeled.features, batch.labels)
+        similarities, matched = self.templates(weak.features)
+        return similarities.argmax(dim=1), self.gate(similarities, batch.ids) * matched
 
 
 class FlexMatch(FixMatch):
@@ -94,8 +102,11 @@ class UDA(WeakToStrong):
         threshold: Share = 0.8
         temperature: PositiveFloat = 0.4
 
-    def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Tensor:
-        return self.config.weight * masked_cross_entropy(strong, (weak / self.config.temperature).softmax(dim=1), mask)
+    config: Config
+
+    def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Term:
+        sharpened = (weak / self.config.temperature).softmax(dim=1)
+        return self.config.weight * masked_cross_entropy(strong, sharpened, mask), {}
 
 
 class FlexUDA(UDA):
@@ -108,10 +119,11 @@ class PseudoLabel(Gated):
         weight: NonNegativeFloat = 1
         ramp: Share = 0.4
 
+    config: Config
     views = Views(unlabeled=("weak",))
     defaults = {"unlabeled_ratio": 1}
 
-    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
+    def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         labeled = student(batch.labeled[0]).logits
         weak = student(batch.unlabeled[0], update_stats=False).logits
         pseudo_labels, mask = weak.argmax(dim=1), self.gate(weak.detach().softmax(dim=1), batch.ids)
@@ -131,18 +143,20 @@ class FreeMatch(WeakToStrong):
         momentum: Share = 0.999
         fairness: NonNegativeFloat = 0.001
 
+    config: Config
     gate: SelfAdaptiveThreshold
 
     def make_gate(self) -> Gate:
         return SelfAdaptiveThreshold(self.task.classes, self.config.momentum)
 
-    def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Tensor:
+    def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Term:
         _, softmax, histogram = self.gate.statistics()
         accepted = torch.stack([mask @ strong.softmax(dim=1), mask @ one_hot(strong.argmax(dim=1), self.task.classes)])
         batch_softmax, batch_histogram = all_mean(accepted)
         expected, seen = _ratio(softmax, histogram), _ratio(batch_softmax, batch_histogram)
         fairness = (expected * (seen + TINY).log()).sum() * (batch_histogram.sum() > 0)
-        return super().unlabeled_loss(weak, strong, pseudo_labels, mask) + self.config.fairness * fairness
+        consistency, _ = super().unlabeled_loss(weak, strong, pseudo_labels, mask)
+        return consistency + self.config.fairness * fairness, {"fairness": fairness}
 
 
 def _ratio(softmax: Tensor, histogram: Tensor) -> Tensor:
@@ -153,6 +167,8 @@ def _ratio(softmax: Tensor, histogram: Tensor) -> Tensor:
 class SoftMatch(WeakToStrong):
     class Config(WeakToStrong.Config):
         momentum: Share = 0.999
+
+    config: Config
 
     def make_gate(self) -> Gate:
         return TruncatedGaussian(self.task.classes, self.config.momentum)

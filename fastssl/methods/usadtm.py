@@ -1,7 +1,7 @@
 """Unsupervised Semantic Aggregation and Deformable Template Matching (Han et al., 2020)."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
@@ -15,7 +15,7 @@ from fastssl.methods.gates import GateConfig
 from fastssl.methods.information import mutual_information
 from fastssl.methods.templates import SIMILARITY, QueueConfig, Templates
 from fastssl.methods.thresholded import Gated
-from fastssl.networks import Student
+from fastssl.networks import Student, Teacher
 from fastssl.settings import Share
 
 
@@ -31,9 +31,10 @@ class USADTM(Gated):
         bank_start: Share = 21 / 1024
         round_steps: PositiveInt | None = None
 
+    config: Config
     views = Views(unlabeled=("weak", "strong", "plain"))
 
-    def __init__(self, task: Task, config: Any = None) -> None:
+    def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__(task, config)
         self.views = Views(
             labeled=("weak", "strong") if self.config.labeled_view == "strong" else ("weak",),
@@ -46,28 +47,32 @@ class USADTM(Gated):
         one_pass = min(task.pool_size / task.unlabeled_batch, task.steps / 16)
         self.round_steps = self.config.round_steps or math.ceil(max(task.steps / 1024, one_pass))
 
-    def forward(self, batch: Batch, student: Student, teacher: Student, progress: Tensor) -> Loss:
-        *for_queue, for_loss = batch.labeled
-        if len(batch.unlabeled) == 3:
-            labeled, weak, strong, plain = student.together(for_loss, *batch.unlabeled)
-            information = mutual_information([plain.logits, weak.logits, strong.logits])
+    def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
+        config, statistics = self.config, {}
+        weak_labeled, trained_on = batch.labeled[0], batch.labeled[-1]
+        weak_view, strong_view, *plain_view = batch.unlabeled  # a stage without T-MI asks for no plain view
+        if plain_view:
+            labeled, weak, strong, plain = student.together(trained_on, weak_view, strong_view, *plain_view)
+            information = statistics["tmi"] = mutual_information([plain.logits, weak.logits, strong.logits])
         else:
-            weak = student.guess(batch.unlabeled[0])
-            labeled, strong = student.together(for_loss, batch.unlabeled[1])
+            weak = student.guess(weak_view)
+            labeled, strong = student.together(trained_on, strong_view)
             information = progress.new_zeros(())
 
-        self.templates.push((student.guess(for_queue[0]) if for_queue else labeled).features, batch.labels)
-        cosines = self.templates(weak.features)
-        matched = cosines.argmax(dim=1)
-        mask = self.gate(cosines, batch.ids) * (progress >= self.config.matching_start)
+        for_queue = student.guess(weak_labeled) if config.labeled_view == "strong" else labeled
+        self.templates.push(for_queue.features, batch.labels)
+        similarities, matched = self.templates(weak.features)
+        pseudo_labels = similarities.argmax(dim=1)
+        mask = self.gate(similarities, batch.ids) * matched * (progress >= config.matching_start)
         accepted_share = all_mean(mask.mean()).clamp(min=1 / self.task.unlabeled_batch)
-        matching = masked_cross_entropy(strong.logits, matched, mask) / accepted_share
+        matching = masked_cross_entropy(strong.logits, pseudo_labels, mask) / accepted_share
+        statistics |= {"matching_loss": matching, "matched_share": matched.float().mean()}
 
         if self.bank is not None:
             confidence, predicted = weak.logits.detach().softmax(dim=1).max(dim=1)
-            self.bank.note(batch.ids, predicted, confidence * mask * (predicted == matched))
-        unlabeled = self.config.weight * matching - self.config.tmi_weight * information
-        return Loss(F.cross_entropy(labeled.logits, batch.labels), unlabeled, matched, mask)
+            self.bank.note(batch.ids, predicted, confidence * mask * (predicted == pseudo_labels))
+        unlabeled = config.weight * matching - config.tmi_weight * information
+        return Loss(F.cross_entropy(labeled.logits, batch.labels), unlabeled, pseudo_labels, mask, statistics)
 
     def stage(self, step: int) -> Stage:
         steps, views, recruits = self.task.steps, self.views, None
@@ -76,10 +81,13 @@ class USADTM(Gated):
             views = views._replace(unlabeled=("weak", "strong"))
             ends.append(tmi_start)
         if self.bank is not None:
-            if step % self.round_steps == 0:
-                # The bank grows evenly, and is full halfway through what is left of the run when it starts.
-                grown = 2 * (step / steps - self.config.bank_start) / max(1 - self.config.bank_start, 1e-9)
-                self.bank.close_round(math.ceil(self.bank.members.shape[1] * min(1, grown)))
             recruits = self.bank.recruits()
             ends.append((step // self.round_steps + 1) * self.round_steps)
         return Stage(min(ends), views, recruits)
+
+    def end_stage(self, step: int) -> None:
+        if self.bank is not None and step % self.round_steps == 0:
+            # The bank grows evenly, and is full halfway through what is left of the run when it starts.
+            start = self.config.bank_start
+            grown = 2 * (step / self.task.steps - start) / max(1 - start, 1e-9)
+            self.bank.close_round(math.ceil(self.bank.members.shape[1] * min(1, grown)))

@@ -18,6 +18,7 @@ class Checkpoint(NamedTuple):
     step: int
     seconds: float  # of training so far
     state: dict[str, Tensor]
+    stage_open: bool = False  # the method has ended whatever stage it had to end before this step
 
 
 def on_host(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -47,6 +48,21 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
     return str(crc)
 
 
+def _from_version_1(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Its meter was one vector, and it had no average of the method's own layers: that starts from the layers."""
+    sums = state.pop("meter.sums")
+    calls, labeled, total, rows, accepted, known, right = sums[:7]
+    meter = {
+        "loss": (total, calls),
+        "labeled_loss": (labeled, calls),
+        "unlabeled_loss": (total - labeled, calls),
+        "mask_rate": (accepted, rows),
+        "pseudo_label_accuracy": (100 * right, known),
+    }
+    heads = {f"ema_heads.{key.removeprefix('method.')}": v for key, v in state.items() if key.startswith("method.")}
+    return state | heads | {f"meter.{k}": torch.stack(v) for k, v in meter.items()} | {"meter.class_counts": sums[7:]}
+
+
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -65,7 +81,9 @@ class Checkpoints:
             except UserError as error:
                 say(f"{error} Trying the checkpoint before it.")
                 continue
-            return Checkpoint(int(state.pop("step")), float(state.pop("seconds")), state)
+            step, seconds = int(state.pop("step")), float(state.pop("seconds"))
+            stage_open = bool(state.pop("stage_open", False))
+            return Checkpoint(step, seconds, _from_version_1(state) if "meter.sums" in state else state, stage_open)
         if paths:
             raise UserError(f"Every checkpoint in {self.folder} is damaged. Restore one, or train into a new folder.")
         return None
@@ -75,6 +93,7 @@ class Checkpoints:
         self.wait()
         tensors = on_host(checkpoint.state)
         tensors |= {"step": torch.tensor(checkpoint.step), "seconds": torch.tensor(checkpoint.seconds)}
+        tensors["stage_open"] = torch.tensor(checkpoint.stage_open)
         self._pending = self._writer.submit(self._write, tensors, keep)
 
     def wait(self, block: bool = True) -> None:
@@ -85,6 +104,10 @@ class Checkpoints:
     def drop_after(self, step: int) -> None:
         """Remove what a kill left half written, and damaged checkpoints, so that pruning never counts them."""
         for path in [*self.folder.glob(".*.partial"), *(p for p in self.paths() if p.name > self._name(step))]:
+            path.unlink()
+
+    def drop_all(self) -> None:
+        for path in self.paths():
             path.unlink()
 
     def _write(self, tensors: dict[str, Tensor], keep: int) -> None:

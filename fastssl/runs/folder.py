@@ -1,17 +1,16 @@
-"""The run folder. Reading one builds a network from timm's registry and loads plain tensors: it runs no stored code."""
+"""The run folder. It holds text and plain tensors, so reading one runs no stored code."""
 
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from fastssl.errors import UserError
-from fastssl.networks import Network, create_network
 from fastssl.runs.checkpoints import Checkpoints, load_tensors
 from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike, read_json
 
-VERSION = 1
+VERSION = 2
 
 
 class Run:
@@ -22,6 +21,7 @@ class Run:
         self.metrics_path = self.folder / "metrics.jsonl"
         self.weights_path = self.folder / "model.safetensors"
         self.result_path = self.folder / "result.json"
+        self.trackers_path = self.folder / "trackers"
         self.lock_path = self.folder / ".lock"
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
 
@@ -35,16 +35,16 @@ class Run:
         """None until the run is finished."""
         return read_json(self.result_path) if self.result_path.exists() else None
 
-    def network(self, model: str, image_size: int, device: torch.device) -> tuple[Network, int]:
-        """The final EMA model, or an unfinished run's latest, and its step."""
-        network = create_network(model, len(self.card()["classes"]), image_size)
+    def has_learned(self) -> bool:
+        """Whether it holds weights. Until it does, nothing is lost by starting again with other settings."""
+        return self.card_path.exists() and bool(self.result_path.exists() or self.checkpoints.paths())
+
+    def weights(self) -> tuple[dict[str, Tensor], int]:
+        """The final EMA weights, or an unfinished run's latest, and their step."""
         if result := self.result():
-            weights, step = load_tensors(self.weights_path), result["step"]
-        elif checkpoint := self.checkpoints.newest():
-            weights = {key[4:]: value for key, value in checkpoint.state.items() if key.startswith("ema.")}
-            step = checkpoint.step
-            say(f"{self.folder} is not finished: using its checkpoint at step {step:,}.")
-        else:
+            return load_tensors(self.weights_path), result["step"]
+        if not (checkpoint := self.checkpoints.newest()):
             raise UserError(f"{self.folder} has no checkpoint yet. Repeat its train command.")
-        network.load_state_dict(weights)
-        return network.to(device).eval(), step
+        say(f"{self.folder} is not finished: using its checkpoint at step {checkpoint.step:,}.")
+        state = checkpoint.state
+        return {key.removeprefix("ema."): state[key] for key in state if key.startswith("ema.")}, checkpoint.step

@@ -1,50 +1,15 @@
-"""What training measures, how it is logged, and what in it is worth a warning."""
+"""The log of metrics, and what in it is worth a warning."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastssl.batch import Loss
-from fastssl.distributed import all_mean, world_size
 from fastssl.runtime.files import write_atomic, writing
 
 Record = dict[str, Any]
-
-
-class Meter(nn.Module):
-    """Sums on the device, read only at log steps. Hidden labels get this far and no further."""
-
-    sums: Tensor
-    SCALARS = 7
-
-    def __init__(self, classes: int) -> None:
-        super().__init__()
-        self.register_buffer("sums", torch.zeros(self.SCALARS + classes))
-
-    def forward(self, loss: Loss, hidden: Tensor) -> None:
-        seen = [torch.ones_like(loss.labeled), loss.labeled, loss.total]
-        if loss.mask is not None and loss.pseudo_labels is not None:
-            mask = loss.mask.float()
-            rows = torch.stack(
-                [torch.ones_like(mask), mask, mask * (hidden >= 0), mask * (hidden == loss.pseudo_labels)]
-            )
-            seen += rows.sum(dim=1).unbind()
-            self.sums.index_add_(0, loss.pseudo_labels + self.SCALARS, mask)
-        self.sums[: len(seen)] += torch.stack(seen)
-
-    def read(self) -> Record:
-        """The means since the last reading, over all ranks."""
-        calls, labeled, total, rows, accepted, known, right, *counts = (all_mean(self.sums) * world_size()).tolist()
-        self.sums.zero_()
-        record = {"loss": total / calls, "labeled_loss": labeled / calls, "unlabeled_loss": (total - labeled) / calls}
-        if rows:
-            record |= {"mask_rate": accepted / rows, "pseudo_label_counts": [round(count, 1) for count in counts]}
-        if known:
-            record["pseudo_label_accuracy"] = 100 * right / known
-        return record
 
 
 def append_record(path: Path, record: Record) -> None:

@@ -1,12 +1,28 @@
-"""Replay a function as a CUDA graph."""
+"""Compile a function, or replay it as a CUDA graph."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-WARM_UP = 3  # real steps, run as usual, in which compiling, tuning and lazy state happen
+from fastssl.runtime.hardware import CAPTURE_LOCK
+from fastssl.runtime.private import tree_flatten, tree_unflatten
+
+WARM_UP = 2  # calls that run as usual, in which compiling, tuning and lazy state happen
+
+
+def compiled(function: Any) -> Any:
+    """torch limits how often one piece of code is compiled, so each run compiles a copy of its own."""
+    copy = FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    # The same random numbers as without compiling, so that the two can be compared.
+    return torch.compile(copy, dynamic=False, options={"fallback_random": True})
+
+
+def signature(arguments: Any) -> Any:
+    """Equal for calls that one compiled graph serves."""
+    tensors, structure = tree_flatten(arguments)
+    return structure, [tensor.shape for tensor in tensors]
 
 
 class Replayed:
@@ -19,9 +35,8 @@ class Replayed:
 
     def __call__(self, *arguments: Any) -> None:
         tensors, structure = tree_flatten(arguments)
-        signature = (structure, [tensor.shape for tensor in tensors])
-        if signature != self.signature:
-            self.signature, self.calls = signature, 0
+        if (shapes := signature(arguments)) != self.signature:
+            self.signature, self.calls = shapes, 0
             self.graph = torch.cuda.CUDAGraph()
             self.inputs = [torch.empty_like(tensor) for tensor in tensors]
         for fixed, tensor in zip(self.inputs, tensors):
@@ -33,8 +48,21 @@ class Replayed:
             torch.cuda.current_stream().wait_stream(self.stream)
         else:
             if self.calls == WARM_UP:
-                # The loader's thread goes on using the GPU meanwhile, which only this mode allows.
-                with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
-                    self.function(*tree_unflatten(self.inputs, structure))
+                self._capture(tree_unflatten(self.inputs, structure))
             self.graph.replay()
         self.calls += 1
+
+    def _capture(self, arguments: Any) -> None:
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        # A failed capture leaves its stream current and the generator capturing, so both are put back here.
+        untouched = generator.clone_state()
+        try:
+            with (
+                CAPTURE_LOCK,
+                torch.cuda.stream(self.stream),
+                torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"),
+            ):
+                self.function(*arguments)
+        except Exception:
+            generator.graphsafe_set_state(untouched)
+            raise

@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 
 from fastssl.distributed import world_size
-from fastssl.networks import Network
+from fastssl.errors import UserError
+from fastssl.networks.interface import Network, final_layers
+from fastssl.runtime.process import true_float32
 
-Labeled = Iterable[tuple[Tensor, Tensor]]  # images and their labels
 
-
-@torch.no_grad()
-def score(network: Network, batches: Labeled, classes: list[str]) -> dict[str, Any]:
+def score(network: Network, batches: Iterable[Tensor], labels: Tensor, classes: list[str]) -> dict[str, Any]:
     """Accuracies in percent, computed in float32."""
-    counts = _zeros(network, 3, len(classes))
-    for images, labels in batches:
-        hits = network(images).topk(min(5, len(classes))).indices == labels[:, None]
-        counts.index_add_(1, labels, torch.stack([torch.ones_like(labels), hits[:, 0].long(), hits.sum(dim=1)]))
-    seen, first, among_five = _summed(counts).tolist()
+    hits = _likeliest(network, batches, min(5, len(classes))) == labels[:, None]
+    outcomes = torch.stack([torch.ones_like(labels), hits[:, 0].long(), hits.sum(dim=1)])
+    counts = labels.new_zeros(3, len(classes)).index_add_(1, labels, outcomes)
+    seen, first, among_five = _summed(counts, network).tolist()
     per_class = {name: 100 * right / count for name, right, count in zip(classes, first, seen) if count}
     return {
         "top1": 100 * sum(first) / sum(seen),
@@ -31,25 +29,33 @@ def score(network: Network, batches: Labeled, classes: list[str]) -> dict[str, A
 
 
 @torch.no_grad()
-def name_clusters(network: Network, batches: Labeled, classes: int) -> None:
+def name_clusters(network: Network, batches: Iterable[Tensor], labels: Tensor, classes: int) -> None:
     """Reorder the head so that output k is the cluster that best matches class k on these labeled images."""
     from scipy.optimize import linear_sum_assignment
 
-    counts = _zeros(network, classes, classes)
-    for images, labels in batches:
-        counts.index_put_((labels, network(images).argmax(dim=1)), torch.ones_like(labels), accumulate=True)
-    _, clusters = linear_sum_assignment(_summed(counts).cpu().numpy(), maximize=True)
-    heads = network.get_classifier()
-    for head in heads if isinstance(heads, tuple) else [heads]:
-        for parameter in head.parameters():
+    pairs = (labels, _likeliest(network, batches, 1)[:, 0])
+    counts = labels.new_zeros(classes, classes).index_put_(pairs, torch.ones_like(labels), accumulate=True)
+    _, clusters = linear_sum_assignment(_summed(counts, network).numpy(), maximize=True)
+    for layer in final_layers(network, classes):
+        for parameter in layer.parameters():
             parameter.copy_(parameter[clusters])
 
 
-def _zeros(network: Network, *shape: int) -> Tensor:
-    return torch.zeros(shape, dtype=torch.int64, device=next(network.parameters()).device)
+def _likeliest(network: Network, batches: Iterable[Tensor], count: int) -> Tensor:
+    """If one rank cannot read its images, every rank raises, and none is left waiting for it."""
+    found, fault = [], None
+    try:
+        with torch.no_grad(), true_float32():
+            found = [network(images).topk(count).indices for images in batches]
+    except UserError as error:
+        fault = error
+    if _summed(torch.tensor(int(fault is not None)), network):
+        raise fault or UserError("Another rank cannot read its data.")
+    return torch.cat(found).cpu() if found else torch.empty(0, count, dtype=torch.int64)
 
 
-def _summed(counts: Tensor) -> Tensor:
-    if world_size() > 1:
-        torch.distributed.all_reduce(counts)
-    return counts
+def _summed(counts: Tensor, network: Network) -> Tensor:
+    if world_size() == 1:
+        return counts
+    torch.distributed.all_reduce(counts := counts.to(next(network.parameters()).device))
+    return counts.cpu()

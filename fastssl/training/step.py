@@ -1,149 +1,144 @@
 """One training step: the method's loss, the optimizer and the EMA, with nothing read back to the host."""
 
 import copy
-import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Literal
+from typing import NamedTuple, cast
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
-from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs
 from pydantic import PositiveInt
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
 
 from fastssl.batch import Batch, Loss
-from fastssl.distributed import all_mean, rank, world_size
+from fastssl.distributed import rank, world_size
 from fastssl.errors import UserError
-from fastssl.methods import VAT, Method
-from fastssl.networks import Network, Student
-from fastssl.runs.metrics import Meter
-from fastssl.runtime.hardware import DeviceName, Precision, choose_device, choose_precision, keep_compiled_code, tune
-from fastssl.training.graphs import Replayed
+from fastssl.methods import Method
+from fastssl.networks import Network, Student, Teacher
+from fastssl.networks.bf16 import suit_to_cpu_bf16
+from fastssl.runtime.hardware import Machine
+from fastssl.runtime.private import tree_map, tree_map_only
+from fastssl.runtime.process import seed_generators
+from fastssl.training.ema import Average, frozen_copy, trained_parts
+from fastssl.training.graphs import Replayed, compiled
+from fastssl.training.meter import Meter
 from fastssl.training.optim import OptimConfig, ema_decay, learning_rate, make_optimizer
 
 
 class StepConfig(OptimConfig):
-    device: DeviceName = "auto"
-    precision: Precision = "auto"
-    compile: Literal["auto"] | bool = "auto"
-    cuda_graph: bool = True
     accumulate: PositiveInt = 1
     sync_batchnorm: bool = False
 
 
-def make_accelerator(config: StepConfig, trackers: tuple[str, ...] = (), logs: str | None = None) -> Accelerator:
-    """Also joins the other ranks, where a launcher started several."""
-    device = choose_device(config.device)
-    tune(device)
-    precision = choose_precision(config.precision, device)
-    AcceleratorState._reset_state(reset_partial_state=True)  # or a process keeps the precision of its first run
-    return Accelerator(
-        cpu=device.type == "cpu",
-        mixed_precision="no" if precision == "fp32" else precision,
-        log_with=list(trackers) or None,
-        project_dir=logs,
-        kwargs_handlers=[
-            AutocastKwargs(enabled=False),  # Student casts the network alone; a method's maths stays in float32
-            DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True),
-        ],
-    )
+class Path(NamedTuple):
+    """The parts of a step that can be compiled."""
+
+    loss: Callable[[Batch, Tensor], Loss]
+    measure: Callable[[Loss, Tensor], None]
+    average: Callable[[Tensor], None]
 
 
 class Learner(nn.Module):
     """All that has gradients, as the one module that DDP wraps."""
 
-    def __init__(self, student: Student, method: Method, teacher: Student) -> None:
+    def __init__(self, student: Student, method: Method) -> None:
         super().__init__()
         self.student, self.method = student, method
-        self.loss: Callable[[Batch, Tensor], Loss] = lambda batch, progress: method(batch, student, teacher, progress)
 
-    def forward(self, batch: Batch, progress: Tensor) -> Loss:
-        return self.loss(batch, progress)
+    def forward(self, loss: Callable[[Batch, Tensor], Loss], batch: Batch, progress: Tensor) -> Loss:
+        return loss(batch, progress)
 
 
 class TrainStep:
     def __init__(
-        self, config: StepConfig, accelerator: Accelerator, network: Network, method: Method, seed: int
+        self,
+        config: StepConfig,
+        machine: Machine,
+        accelerator: Accelerator,
+        network: Network,
+        ends_in_classifier: bool,
+        method: Method,
+        seed: int,
     ) -> None:
-        self.config, self.accelerator, self.method, self.seed = config, accelerator, method, seed
-        self.device = device = choose_device(config.device)
-        self.precision = choose_precision(config.precision, device)
-        self.ema = copy.deepcopy(network).to(device).requires_grad_(False)
-        if config.sync_batchnorm and world_size() > 1:
-            if device.type != "cuda" or isinstance(method, VAT):
-                raise UserError("sync_batchnorm needs GPUs, and a method other than vat. Set sync_batchnorm=false.")
+        self.config, self.machine, self.accelerator, self.seed = config, machine, accelerator, seed
+        self.method = method.to(machine.device)
+        self.ema = cast(Network, frozen_copy(network.to(machine.device)))
+        self.network = self._prepared(network)
+        student = Student(self.network, machine.precision, ends_in_classifier)
+        self.teacher = Teacher(self.ema, machine.precision, ends_in_classifier, frozen_copy(trained_parts(method)))
+        self.meter = Meter(method.task.classes, machine.device)
+        self.learner = Learner(student, method)
+        self.model, self.optimizer = accelerator.prepare(self.learner, make_optimizer(config, self.network, method))
+
+        # The schedule lives in device memory, which a replayed graph reads anew.
+        self.schedule = torch.zeros(2 + len(self.optimizer.param_groups), device=machine.device)
+        self.progress, self.ema_share, *rates = self.schedule
+        for group, rate in zip(self.optimizer.param_groups, rates):
+            group["lr"] = rate
+
+        self.plain_path = self._plain_path()
+        self.compiles, self.replays = machine.compile, machine.cuda_graph and world_size() == 1
+        self.path = Path(*map(compiled, self.plain_path)) if self.compiles else self.plain_path
+        self._update: Callable[[Batch, Tensor], None] = lambda batch, hidden: self.update(self.path, batch, hidden)
+        if self.replays:
+            self._update = Replayed(self._update)
+
+    def _prepared(self, network: Network) -> Network:
+        if self.config.sync_batchnorm and world_size() > 1:
+            if self.machine.device.type != "cuda" or not self.method.allows_sync_batchnorm:
+                raise UserError("sync_batchnorm needs GPUs, and a method that allows it. Set sync_batchnorm=false.")
             from timm.layers import convert_sync_batchnorm
 
             network = convert_sync_batchnorm(network)
-        if device.type == "cpu" and self.precision == "bf16":
-            for module in network.modules():
-                if hasattr(module, "fused_attn"):
-                    module.fused_attn = False  # the fused kernel's backward pass is several times slower here
-        self.network = network.to(device)
-        self.meter = Meter(method.task.classes).to(device)
-        self.learner = Learner(Student(network, self.precision), method.to(device), Student(self.ema, self.precision))
-        self.model, self.optimizer = accelerator.prepare(self.learner, make_optimizer(config, network, method))
+        if self.machine.device.type == "cpu" and self.machine.precision == "bf16":
+            suit_to_cpu_bf16(network)
+        return network
 
-        # The schedule lives in device memory, which a replayed graph reads anew.
-        self.schedule = torch.zeros(2 + len(self.optimizer.param_groups), device=device)
-        self.progress, self.ema_weight, *rates = self.schedule
-        for group, rate in zip(self.optimizer.param_groups, rates):
-            group["lr"] = rate
-        # By name, since making BatchNorm synchronous may reorder modules.
-        live = dict(itertools.chain(network.named_parameters(), network.named_buffers()))
-        averaged = {
-            name: tensor
-            for name, tensor in self.ema.state_dict().items()
-            if tensor.is_floating_point() and name in live
-        }
-        self._averaged, self._live = list(averaged.values()), [live[name].detach() for name in averaged]
+    def _plain_path(self) -> Path:
+        method, student, teacher, meter = self.method, self.learner.student, self.teacher, self.meter
+        averages = [Average(self.ema, self.network), Average(teacher.heads, trained_parts(method))]
 
-        self.compiled = device.type == "cuda" if config.compile == "auto" else config.compile
-        self.graphed = config.cuda_graph and device.type == "cuda" and world_size() == 1 and self.precision != "fp16"
-        self._bookkeeping: list[Callable[..., None]] = [self.meter, self._average]
-        if self.compiled:
-            keep_compiled_code()
-            torch.compiler.reset()  # or several runs in one process use up the limit on recompiling
-            self.learner.loss = torch.compile(self.learner.loss, dynamic=False)
-            self._bookkeeping = [torch.compile(part, dynamic=False) for part in self._bookkeeping]
-        self._run = Replayed(self.update) if self.graphed else self.update
+        def loss(batch: Batch, progress: Tensor) -> Loss:
+            return method(batch, student, teacher, progress)
 
-    def __call__(self, step: int, batch: Batch, hidden: Tensor) -> None:
+        def measure(loss: Loss, hidden: Tensor) -> None:
+            meter(loss, hidden)
+
+        def average(share: Tensor) -> None:
+            for one in averages:
+                one(share)
+
+        return Path(loss, measure, average)
+
+    def __call__(self, step: int, batch: Batch, hidden: Tensor, *, plain: bool = False) -> None:
+        """`plain` runs this one step without compiling or replaying."""
         # Dropout and the methods' own noise are a function of the step too, so no generator has state to save.
-        seed = hash((self.seed, step, rank())) % 2**63
-        torch.default_generator.manual_seed(seed)
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).manual_seed(seed)
+        seed_generators(hash((self.seed, step, rank())) % 2**63, self.machine.device)
         steps = self.method.task.steps
         rate = learning_rate(self.config, step, steps)
         rates = [rate * group.get("lr_scale", 1) for group in self.optimizer.param_groups]
-        schedule = torch.tensor(
-            [step / steps, 1 - ema_decay(self.config, step), *rates], pin_memory=self.schedule.is_cuda
-        )
-        self.schedule.copy_(schedule, non_blocking=self.schedule.is_cuda)
-        self._run(batch, hidden)
+        values = [step / steps, 1 - ema_decay(self.config, step), *rates]
+        self.schedule.copy_(torch.tensor(values, pin_memory=self.schedule.is_cuda), non_blocking=self.schedule.is_cuda)
+        if plain or not (self.compiles or self.replays):
+            self.update(self.plain_path, batch, hidden)
+        else:
+            self._update(batch, hidden)
 
-    def update(self, batch: Batch, hidden: Tensor) -> None:
-        measure, average = self._bookkeeping
+    @torch.enable_grad()
+    def update(self, path: Path, batch: Batch, hidden: Tensor) -> None:
         parts = self.config.accumulate
         self.optimizer.zero_grad()
         for part in range(parts):
             rows, truth = tree_map(lambda tensor, part=part: tensor.tensor_split(parts)[part], (batch, hidden))
             with self.accelerator.no_sync(self.model) if part < parts - 1 else nullcontext():
-                loss = self.model(rows, self.progress)
+                loss = self.model(path.loss, rows, self.progress)
                 self.accelerator.backward(loss.total / parts)
             with torch.no_grad():
-                measure(tree_map_only(Tensor, Tensor.detach, loss), truth)
+                path.measure(tree_map_only(Tensor, Tensor.detach, loss), truth)
         if self.config.clip_norm:
             self.accelerator.clip_grad_norm_(self.learner.parameters(), self.config.clip_norm)
         self.optimizer.step()
-        average()
-
-    def _average(self) -> None:
-        torch._foreach_lerp_(self._averaged, self._live, [self.ema_weight] * len(self._live))
+        path.average(self.ema_share)
 
     def averaged_network(self) -> Network:
         """A copy of the EMA model to score, with rank 0's BatchNorm statistics on every rank."""
@@ -153,28 +148,38 @@ class TrainStep:
         return network
 
     def state(self) -> dict[str, Tensor]:
-        """Everything that a resumed run needs. All ranks must call this."""
-        self.meter.sums.copy_(all_mean(self.meter.sums))
-        state = self._modules().state_dict()
+        """Everything that a resumed run needs, as this rank has it."""
+        state = self._modules().state_dict() | {f"meter.{name}": sums for name, sums in self.meter.state().items()}
         for name, parameter in self.learner.named_parameters():
-            state |= {
-                f"optimizer.{name}:{key}": value for key, value in self.optimizer.state.get(parameter, {}).items()
-            }
+            for slot, value in self.optimizer.state.get(parameter, {}).items():
+                state[f"optimizer.{name}:{slot}"] = value
         if self.accelerator.scaler:
             state["scaler"] = torch.tensor(self.accelerator.scaler.get_scale())
         return state
 
     def load(self, state: dict[str, Tensor]) -> None:
-        modules, parameters = self._modules(), dict(self.learner.named_parameters())
-        modules.load_state_dict({key: value for key, value in state.items() if key.partition(".")[0] in modules})
-        for key, value in state.items():
-            if key.startswith("optimizer."):
-                name, _, slot = key.removeprefix("optimizer.").partition(":")
-                # Fused kernels assume that state is laid out like its parameter.
-                like = parameters[name] if value.shape == parameters[name].shape else value
-                self.optimizer.state[parameters[name]][slot] = torch.empty_like(like, device=self.device).copy_(value)
+        """In place, so that a captured graph stays valid."""
+        for name, module in self._modules().items():
+            stored = _under(f"{name}.", state)
+            module.load_state_dict({key: stored[key] for key in module.state_dict()})
+        self.meter.load(_under("meter.", state))
+        for name, parameter in self.learner.named_parameters():
+            slots, stored = self.optimizer.state[parameter], _under(f"optimizer.{name}:", state)
+            for slot in slots.keys() - stored.keys():
+                slots[slot].zero_()  # as before the first step
+            for slot, value in stored.items():
+                if slot not in slots:
+                    # Fused kernels assume that state is laid out like its parameter.
+                    like = parameter if value.shape == parameter.shape else value
+                    slots[slot] = torch.empty_like(like, device=self.machine.device)
+                slots[slot].copy_(value)
         if (scaler := self.accelerator.scaler) and "scaler" in state:
             scaler.load_state_dict(scaler.state_dict() | {"scale": state["scaler"].item()})
 
     def _modules(self) -> nn.ModuleDict:
-        return nn.ModuleDict({"network": self.network, "ema": self.ema, "method": self.method, "meter": self.meter})
+        modules = {"network": self.network, "ema": self.ema, "method": self.method, "ema_heads": self.teacher.heads}
+        return nn.ModuleDict(modules)
+
+
+def _under(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}

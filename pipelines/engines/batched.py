@@ -1,6 +1,6 @@
 """The torch engine: each op runs once, on all the rows that drew it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,99 +9,84 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.io import ImageReadMode, decode_image, decode_jpeg
 
-from fastssl.pipelines.engines import Engine, ops, pieces
-from fastssl.pipelines.policy import CUTOUT_FILL, FIRST_WARP, OPS, Plan, Policy, affine, posterize_mask
-from fastssl.runtime.hardware import memory_of, to_device
+from fastssl.pipelines.engines import ops
+from fastssl.pipelines.engines.base import DECODED_PIXELS, Engine, source_pixels, split_by_pixels
+from fastssl.pipelines.policy import CUTOUT_FILL, FIRST_WARP, OPS, Crop, Plan, Policy, affine, posterize_mask
+from fastssl.runtime.hardware import host_threads, to_device
 
-HELD_SHARE = 0.15  # of the device's memory
+THREADED_PIXELS = 2**14  # decoding frees the interpreter, so images of more than this gain from threads
+GROUP_PIXELS = 2**20  # a thread's share of the work
+JPEG_START = b"\xff\xd8"
 
 
 class TorchEngine(Engine):
-    def __init__(self, policy: Policy, device: torch.device, hold: np.ndarray | None = None) -> None:
+    def __init__(self, policy: Policy, device: torch.device) -> None:
         super().__init__(policy, device)
-        shape = (3, policy.size, policy.size)
-        # Only small-image views share one square, which can be kept. It fills as images come, so starting is quick.
-        fits = hold is not None and len(hold) * np.prod(shape) < HELD_SHARE * memory_of(device)
-        self._hold = hold if fits and policy.augment.style == "shift" else None
-        self.holds = self._hold is not None
-        held = 0 if self._hold is None else len(self._hold)
-        self._squares = torch.empty((held, *shape), dtype=torch.uint8, device=device)
-        self._filled = np.zeros(held, bool)
+        self._threads = host_threads(device)
         mean, std = (torch.tensor(values).repeat(policy.size) for values in (policy.mean, policy.std))
         # Blocking copies, so that any stream may read them at once.
         self._scale, self._offset = (1 / (255 * std)).to(device), (-mean / std).to(device)
         self._fill = torch.tensor(CUTOUT_FILL, dtype=torch.uint8, device=device).view(3, 1, 1)
 
-    def missing(self, ids: np.ndarray) -> np.ndarray:
-        return ids if self._hold is None else ids[~self._filled[self._hold.searchsorted(ids)]]
-
-    def render(self, ids: np.ndarray, encoded: Mapping[int, bytes], plans: Sequence[Plan]) -> list[Tensor]:
-        if self.policy.augment.style == "shift":
-            views = [self._shared_squares(ids, encoded, plans[0])] * len(plans)
+    def render(self, encoded: Sequence[bytes], plans: Sequence[Plan]) -> list[Tensor]:
+        if all(plan.fixed_crop for plan in plans):
+            squares = self.cut(encoded, [plans[0].crop]) * len(plans)
         else:
-            views = self._resample([encoded[i] for i in ids.tolist()], plans)
-        return [self._normalise(self._augment(view, plan)) for view, plan in zip(views, plans)]
+            # Random crops are made anew at every step, and need a GPU's speed. Fixed ones need to match an export's.
+            nvjpeg = self.device.type == "cuda" and not torch.version.hip
+            squares = self.cut(encoded, [plan.crop for plan in plans], nvjpeg)
+        return [self.finish(one, plan) for one, plan in zip(squares, plans)]
 
-    def _shared_squares(self, ids: np.ndarray, encoded: Mapping[int, bytes], plan: Plan) -> Tensor:
-        if self._hold is None:
-            return self._resample([encoded[i] for i in ids.tolist()], [plan])[0]
-        slots = self._hold.searchsorted(ids)
-        new = np.flatnonzero(~self._filled[slots])
-        new = new[np.unique(slots[new], return_index=True)[1]]
-        if len(new):
-            (squares,) = self._resample([encoded[i] for i in ids[new].tolist()], [plan.rows(new)])
-            self._squares.index_copy_(0, self._send(slots[new]), squares)
-            self._filled[slots[new]] = True
-        return self._squares.index_select(0, self._send(slots))
-
-    def _resample(self, encoded: list[bytes], plans: Sequence[Plan]) -> list[Tensor]:
-        """Decode each image once, and cut each plan's square from it."""
-        boxes = np.stack([np.hstack([plan.region, plan.scaled, plan.corner]) for plan in plans], axis=1)
-        pixels = boxes[..., 2:4].max(axis=1).prod(axis=1)
-        # On the CPU, decoding frees the interpreter, so large images gain from threads.
-        threads = torch.get_num_threads() if self.device.type != "cuda" and pixels.mean() > 2**14 else 1
-        groups = pieces(pixels) if self.device.type == "cuda" else pieces(pixels, 2**20)
+    def cut(self, encoded: Sequence[bytes], crops: Sequence[Crop], nvjpeg: bool = False) -> list[Tensor]:
+        """Decode each image once. For each crop, (n, 3, size, size) bytes on the device."""
+        pixels = source_pixels(crops)
+        boxes = [list(zip(*(part.tolist() for part in crop))) for crop in crops]
+        threads = self._threads if not nvjpeg and pixels.mean() > THREADED_PIXELS else 1
+        decode = self._decode_on_gpu if nvjpeg else _decode_on_host
 
         def squares(rows: np.ndarray) -> list[list[Tensor]]:
-            images = self._decode([encoded[row] for row in rows])
-            return [[self._square(image, *box) for box in views] for image, views in zip(images, boxes[rows].tolist())]
+            images = decode([encoded[row] for row in rows])
+            return [[self._square(image, *view[row]) for view in boxes] for row, image in zip(rows, images)]
 
-        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            done = [views for group in (pool.map if threads > 1 else map)(squares, groups) for views in group]
-        if threads > 1:
-            torch.set_num_threads(threads)
-        return [
-            to_device(torch.stack(view), self.device) if view[0].is_cpu else torch.stack(view) for view in zip(*done)
-        ]
+        groups = split_by_pixels(pixels, DECODED_PIXELS if nvjpeg else GROUP_PIXELS)
+        own_threads = torch.get_num_threads()
+        try:
+            with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+                done = [views for group in (pool.map if threads > 1 else map)(squares, groups) for views in group]
+        finally:
+            if threads > 1:
+                torch.set_num_threads(own_threads)
+        return [to_device(torch.stack(view), self.device) for view in zip(*done)]
 
-    def _decode(self, encoded: list[bytes]) -> list[Tensor]:
-        files = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in encoded]
-        is_jpeg = [data[:2] == b"\xff\xd8" for data in encoded]
-        if self.device.type != "cuda" or torch.version.hip or self.policy.augment.style == "shift":
-            return [decode_image(file, ImageReadMode.RGB) for file in files]
-        jpegs = [file for file, jpeg in zip(files, is_jpeg) if jpeg]
+    def finish(self, squares: Tensor, plan: Plan) -> Tensor:
+        """All that follows the crop. `squares` is not changed."""
+        return self._normalise(self._augment(squares, plan))
+
+    def _decode_on_gpu(self, encoded: list[bytes]) -> list[Tensor]:
+        jpegs = [_as_tensor(data) for data in encoded if data.startswith(JPEG_START)]
+        # nvJPEG writes from a stream of its own, which waits for nothing, into memory that our queued kernels may read.
+        torch.cuda.current_stream(self.device).synchronize()
         decoded = iter(decode_jpeg(jpegs, ImageReadMode.RGB, self.device) if jpegs else ())
         return [
-            next(decoded) if jpeg else to_device(decode_image(file, ImageReadMode.RGB), self.device)
-            for file, jpeg in zip(files, is_jpeg)
+            next(decoded) if data.startswith(JPEG_START) else to_device(_decode_on_host([data])[0], self.device)
+            for data in encoded
         ]
 
-    def _square(self, image: Tensor, left: int, top: int, right: int, bottom: int, *resized: int) -> Tensor:
-        width, height, x, y = resized
+    def _square(self, image: Tensor, region: list[int], scaled: list[int], corner: list[int]) -> Tensor:
+        (left, top, right, bottom), (width, height), (x, y) = region, scaled, corner
         size = self.policy.size
         if image.shape[1:] == (size, size) == (height, width) == (bottom - top, right - left):
             return image
-        region = image[None, :, top:bottom, left:right]
-        scaled = F.interpolate(
-            region if region.is_cpu else region.float(), (height, width), mode="bilinear", antialias=True
-        )
-        square = scaled[0, :, y : y + size, x : x + size]
+        kept = image[None, :, top:bottom, left:right]
+        resized = F.interpolate(kept if kept.is_cpu else kept.float(), (height, width), mode="bilinear", antialias=True)
+        square = resized[0, :, y : y + size, x : x + size]
         return square if square.is_cpu else square.round().byte()
 
     def _augment(self, squares: Tensor, plan: Plan) -> Tensor:
         size = self.policy.size
-        if plan.shift.any() or plan.flip.any():
-            reflected = size - 1 - np.abs(size - 1 - np.abs(plan.shift[..., None] + np.arange(size)))
+        if plan.shift is not None or plan.flip.any():
+            shift = np.zeros((len(squares), 2), np.int64) if plan.shift is None else plan.shift
+            reflected = size - 1 - np.abs(size - 1 - np.abs(shift[..., None] + np.arange(size)))
             reflected[plan.flip, 0] = size - 1 - reflected[plan.flip, 0]
             x, y = self._send(reflected).unbind(1)
             images = ops.take(squares, (y * size)[:, :, None] + x[:, None, :])
@@ -109,7 +94,7 @@ class TorchEngine(Engine):
             images = squares.clone()
         for drawn, magnitudes in zip(plan.ops.T, plan.magnitudes.T):
             self._apply(images, drawn, magnitudes)
-        if plan.cutout.any():
+        if plan.cutout is not None:
             span = np.arange(size)
             inside = (plan.cutout[:, :2, None] <= span) & (span < plan.cutout[:, 2:, None])
             x, y = self._send(inside * np.uint8(255)).unbind(1)
@@ -140,3 +125,11 @@ class TorchEngine(Engine):
 
     def _send(self, array: np.ndarray) -> Tensor:
         return to_device(torch.from_numpy(array), self.device)
+
+
+def _decode_on_host(encoded: list[bytes]) -> list[Tensor]:
+    return [decode_image(_as_tensor(data), ImageReadMode.RGB) for data in encoded]
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -1,16 +1,18 @@
 """The DALI engine: one graph, for the GPU and the CPU alike."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from nvidia import dali
 from nvidia.dali import Pipeline, fn, math, pipeline_def, types
 from torch import Tensor
 
-from fastssl.pipelines.engines import Engine, pieces
+from fastssl.pipelines.engines.base import Engine, source_pixels, split_by_pixels
 from fastssl.pipelines.policy import CUTOUT_FILL, FIRST_WARP, LUMA, OPS, SMOOTH, Plan, Policy, affine, posterize_mask
-from fastssl.runtime.hardware import synchronize
+from fastssl.runtime.hardware import host_threads
 
 Node = Any  # a value in DALI's graph
 AUTOCONTRAST, EQUALIZE, BRIGHTNESS, COLOR, CONTRAST, SHARPNESS, POSTERIZE, SOLARIZE = map(
@@ -19,55 +21,83 @@ AUTOCONTRAST, EQUALIZE, BRIGHTNESS, COLOR, CONTRAST, SHARPNESS, POSTERIZE, SOLAR
 SPACE = (0, 1)  # the axes of an image but its channels
 
 
+class Layout(NamedTuple):
+    """Which parts a view's plan has, and so which operators its graph has."""
+
+    shift: bool
+    ops: int
+    cutout: bool
+
+
 class DaliEngine(Engine):
     def __init__(self, policy: Policy, device: torch.device) -> None:
         super().__init__(policy, device)
-        self._pipelines: dict[tuple[int | None, ...], Pipeline] = {}
+        self._pipelines: dict[tuple[Layout, ...], Pipeline] = {}
 
-    def render(self, ids: np.ndarray, encoded: Mapping[int, bytes], plans: Sequence[Plan]) -> list[Tensor]:
-        runs = pieces(np.max([plan.region[:, 2:] for plan in plans], axis=0).prod(axis=1))
-        views = [self._run(ids[rows], encoded, [plan.rows(rows) for plan in plans]) for rows in runs]
-        if len(views) == 1:
-            return views[0]
-        joined = [torch.cat(parts) for parts in zip(*views)]
-        synchronize(self.device)  # DALI may reuse the pieces' memory as soon as they are let go
-        return joined
+    def render(self, encoded: Sequence[bytes], plans: Sequence[Plan]) -> list[Tensor]:
+        # DALI's results are copied into torch's memory. Lent to torch, each would synchronise the whole device from a
+        # thread of DALI's when it is freed, and break any graph capture under way.
+        views = [torch.empty(len(encoded), self.policy.size, self.policy.size, 3, device=self.device) for _ in plans]
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        for rows in split_by_pixels(source_pixels([plan.crop for plan in plans])):
+            outputs = self._run([encoded[row] for row in rows], [plan.rows(rows) for plan in plans], stream)
+            for output, view in zip(outputs, views):
+                _copy(output, view[rows[0] : rows[-1] + 1], stream)
+        return [view.permute(0, 3, 1, 2) for view in views]
 
-    def _run(self, ids: np.ndarray, encoded: Mapping[int, bytes], plans: Sequence[Plan]) -> list[Tensor]:
-        inputs: dict[str, Any] = {"encoded": [np.frombuffer(encoded[i], np.uint8) for i in ids.tolist()]}
+    def _run(self, encoded: list[bytes], plans: Sequence[Plan], stream: torch.cuda.Stream | None) -> Sequence[Any]:
+        inputs: dict[str, Any] = {"encoded": [np.frombuffer(data, np.uint8) for data in encoded]}
         for view, plan in enumerate(plans):
             inputs |= {f"{name}_{view}": np.ascontiguousarray(v) for name, v in _inputs(plan, self.policy).items()}
-        shape = tuple(plan.ops.shape[1] if _is_strong(plan) else None for plan in plans)
-        on_gpu = self.device.type == "cuda"
-        if shape not in self._pipelines or self._pipelines[shape].max_batch_size < len(ids):
-            self._pipelines[shape] = build(self.policy, shape, len(ids), on_gpu, self.device.index if on_gpu else None)
-        outputs = self._pipelines[shape].run(torch.cuda.current_stream(self.device) if on_gpu else None, **inputs)
-        return [torch.from_dlpack(output.as_tensor()).permute(0, 3, 1, 2) for output in outputs]
+        layouts = tuple(Layout(plan.shift is not None, plan.ops.shape[1], plan.cutout is not None) for plan in plans)
+        if layouts not in self._pipelines or self._pipelines[layouts].max_batch_size < len(encoded):
+            self._pipelines[layouts] = build(self.policy, layouts, len(encoded), self.device)
+        return self._pipelines[layouts].run(stream, **inputs)
 
 
-def build(policy: Policy, shape: Sequence[int | None], batch: int, on_gpu: bool, device_id: int | None) -> Pipeline:
-    """`shape` has an entry for each view: its number of ops, or None where it is not a strong view."""
-    # The loader reads ahead, so DALI need not.
+def build(policy: Policy, layouts: Sequence[Layout], batch: int, device: torch.device) -> Pipeline:
+    on_gpu = device.type == "cuda"
     return _graph(
-        policy, shape, on_gpu,
-        batch_size=batch, num_threads=torch.get_num_threads(), device_id=device_id, prefetch_queue_depth=1,
-    )  # fmt: skip
+        policy,
+        layouts,
+        on_gpu,
+        batch_size=batch,
+        num_threads=host_threads(device),
+        device_id=device.index if on_gpu else None,
+        prefetch_queue_depth=1,  # the loader reads ahead, so DALI need not
+    )
 
 
-def _is_strong(plan: Plan) -> bool:
-    return bool(plan.ops.shape[1] or plan.cutout.any())
+def why_not_on_this_driver() -> str | None:
+    """A build of DALI runs on any driver for its major version of CUDA, or a later one."""
+    built, driver = int(str(dali.__cuda_version__)[:2]), dali.backend.GetCudaVersion() // 1000
+    if driver >= built:
+        return None
+    advice = " (replace nvidia-dali-cuda130 with nvidia-dali-cuda120)" if driver == 12 else ""
+    return f"This DALI needs CUDA {built}, and the driver has CUDA {driver}{advice}"
+
+
+def _copy(output: Any, target: Tensor, stream: torch.cuda.Stream | None) -> None:
+    """Returns when the copy is done, since DALI then takes its memory back."""
+    assert output.dtype == types.FLOAT and output.shape() == [tuple(target.shape[1:])] * len(target)
+    address = ctypes.c_void_p(target.data_ptr())
+    if stream is None:
+        output.copy_to_external(address)
+    else:
+        output.copy_to_external(address, ctypes.c_void_p(stream.cuda_stream), non_blocking=False)
 
 
 def _inputs(plan: Plan, policy: Policy) -> dict[str, np.ndarray]:
     """The plan as DALI's operators take it: rows before columns, and one resampling for crop, resize and flip."""
-    origin = plan.region[:, :2]
-    step = (plan.region[:, 2:] - origin) / plan.scaled
-    start, end = origin + plan.corner * step, origin + (plan.corner + policy.size) * step
+    region, scaled, corner = plan.crop
+    origin = region[:, :2]
+    step = (region[:, 2:] - origin) / scaled
+    start, end = origin + corner * step, origin + (corner + policy.size) * step
     start[plan.flip, 0], end[plan.flip, 0] = end[plan.flip, 0], start[plan.flip, 0]
     inputs = {"start": start[:, ::-1].astype(np.float32), "end": end[:, ::-1].astype(np.float32)}
-    if policy.augment.style == "shift":
+    if plan.shift is not None:
         inputs["shift"] = plan.shift[:, ::-1].astype(np.int32)
-    if _is_strong(plan):
+    if plan.cutout is not None:
         inputs["cutout_at"] = plan.cutout[:, 1::-1].astype(np.float32)
         inputs["cutout_size"] = (plan.cutout[:, 2:] - plan.cutout[:, :2])[:, ::-1].astype(np.float32)
     for slot, (ops, magnitudes) in enumerate(zip(plan.ops.T, plan.magnitudes.T)):
@@ -78,24 +108,28 @@ def _inputs(plan: Plan, policy: Policy) -> dict[str, np.ndarray]:
 
 
 @pipeline_def(enable_conditionals=True)
-def _graph(policy: Policy, shape: Sequence[int | None], on_gpu: bool) -> tuple[Node, ...]:
-    encoded = fn.external_source(name="encoded", dtype=types.UINT8)
-    device = "mixed" if on_gpu else "cpu"
-    image = fn.decoders.image(encoded, device=device, output_type=types.RGB, adjust_orientation=False)
-    return tuple([_view(image, policy, view, slots) for view, slots in enumerate(shape)])
+def _graph(policy: Policy, layouts: Sequence[Layout], on_gpu: bool) -> tuple[Node, ...]:
+    image = fn.decoders.image(
+        fn.external_source(name="encoded", dtype=types.UINT8),
+        device="mixed" if on_gpu else "cpu",
+        output_type=types.RGB,
+        adjust_orientation=False,
+        jpeg_fancy_upsampling=True,  # as libjpeg does; the GPU's default repeats each colour sample
+    )
+    return tuple([_view(image, policy, view, layout) for view, layout in enumerate(layouts)])
 
 
-def _view(image: Node, policy: Policy, view: int, slots: int | None) -> Node:
+def _view(image: Node, policy: Policy, view: int, layout: Layout) -> Node:
     def given(name: str) -> Node:
         return fn.external_source(name=f"{name}_{view}")
 
     square = [policy.size, policy.size]
     image = fn.resize(image, size=square, roi_start=given("start"), roi_end=given("end"), antialias=True)
-    if policy.augment.style == "shift":
+    if layout.shift:
         image = fn.slice(image, start=given("shift"), shape=square, axes=SPACE, out_of_bounds_policy="reflect_101")
-    if slots is not None:
-        for slot in range(slots):
-            image = _apply(image, given(f"op{slot}"), given(f"level{slot}"), given(f"matrix{slot}"), policy.size)
+    for slot in range(layout.ops):
+        image = _apply(image, given(f"op{slot}"), given(f"level{slot}"), given(f"matrix{slot}"), policy.size)
+    if layout.cutout:
         image = fn.erase(
             image, anchor=given("cutout_at"), shape=given("cutout_size"), axes=SPACE, fill_value=CUTOUT_FILL
         )

@@ -1,11 +1,11 @@
 """Published data sets: torchvision's by name, and Kaggle's copy of ImageNet."""
 
 import csv
-import io
 import os
 from pathlib import Path
 
 from fastssl.errors import UserError, unknown
+from fastssl.pipelines.sources.datasets import add_dataset
 from fastssl.pipelines.sources.folders import walk
 from fastssl.pipelines.sources.source import Source, Spool
 
@@ -39,17 +39,13 @@ def from_torchvision(name: str, downloads: Path, scratch: Path) -> Source:
             cause = " ".join(str(error).split())[:200]
             raise UserError(f"Cannot load {name}: {cause} Put its archives in {downloads}, or set --root.") from error
         classes = getattr(data, "wnids", None) or getattr(data, "classes", list("0123456789"))
+        if name != "imagenet":
+            add_dataset(source, spool, split, data, classes)
+            continue
         for label in classes:
             source.label(label)
-        if name == "imagenet":
-            for path, label in data.samples:
-                source.add(Path(path).relative_to(downloads).as_posix(), split, classes[label], os.path.getsize(path))
-            continue
-        for number, (image, label) in enumerate(data):
-            image.save(encoded := io.BytesIO(), "PNG", compress_level=1)
-            source.add(
-                f"{split}/{number}", split, classes[label] if label >= 0 else None, *spool.put(encoded.getvalue())
-            )
+        for path, label in data.samples:
+            source.add(Path(path).relative_to(downloads).as_posix(), split, classes[label], os.path.getsize(path))
     return source
 
 

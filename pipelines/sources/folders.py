@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from fastssl.errors import UserError, some
+from fastssl.errors import UserError, first_few
 from fastssl.pipelines.images import is_image_name
 from fastssl.pipelines.sources.source import SPLIT_NAMES, Reject, Source
 from fastssl.pipelines.store.shards import EVALUATION_SPLITS, is_packed
@@ -59,7 +59,7 @@ def _split_folders(root: Path, images: dict[str, int]) -> dict[str, str]:
             del splits[top]  # a class of trains, as in CIFAR-100
         elif split == "train" or (split in EVALUATION_SPLITS and top not in nested):
             raise UserError(
-                f"Cannot tell whether {root / top} is a split or a class, since it lies beside {some(others)}. "
+                f"Cannot tell whether {root / top} is a split or a class, since it lies beside {first_few(others)}. "
                 "Put every class under train/, val/ or test/, and other images under unlabeled/."
             )
     return splits

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fastssl.errors import UserError, some
+from fastssl.errors import UserError, first_few
 from fastssl.pipelines.sources.source import SPLIT_NAMES, Reject, Source
 
 # Names for each column, the surest first.
@@ -40,7 +40,7 @@ class Finder:
                     self.loose.setdefault(key, []).append(name)
         matches = self.loose.get(path.casefold(), [])
         if len(matches) > 1:
-            raise UserError(f"'{typed}' could mean {some(matches)}. Give the exact name.")
+            raise UserError(f"'{typed}' could mean {first_few(matches)}. Give the exact name.")
         return matches[0] if matches else None
 
 
@@ -65,7 +65,7 @@ def from_label_file(path: Path, source: Source, images: dict[str, int]) -> Sourc
         if first[:2] != (label, split):
             conflicts.append(f"{name} (lines {first[2]} and {line})")
     if conflicts:
-        raise UserError(f"{path} gives different labels or splits for {some(conflicts)}. Keep one row for each.")
+        raise UserError(f"{path} gives different labels or splits for {first_few(conflicts)}. Keep one row for each.")
     if not given:
         example = f", such as '{missing[0].path}'" if missing else ""
         raise UserError(f"{path} lists no image that is in {source.root}{example}. Paths are relative to that folder.")

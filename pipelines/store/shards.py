@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastssl.errors import UserError
+from fastssl.runtime.console import Progress
 from fastssl.runtime.files import PathLike, read_json, sha256
 
 VERSION = 1
@@ -98,8 +99,10 @@ class PackedData:
 
     def verify(self) -> None:
         self._check(self.folder / PATHS, sha256=self.manifest["paths_sha256"])
-        for path, shard in zip(self.shards, self.manifest["shards"]):
-            self._check(path, sha256=shard["sha256"])
+        with Progress("Verifying", len(self.index)) as progress:
+            for path, shard in zip(self.shards, self.manifest["shards"]):
+                self._check(path, sha256=shard["sha256"])
+                progress.advance(shard["samples"])
 
     @staticmethod
     def _check(path: Path, **expected: Any) -> None:

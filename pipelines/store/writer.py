@@ -7,17 +7,18 @@ import math
 import tarfile
 import zlib
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from joblib import Parallel, delayed
-from tqdm import tqdm
 
 from fastssl.errors import UserError
 from fastssl.pipelines.images import BadImage, read_file, standardise
 from fastssl.pipelines.sources.source import Item, Reject, Source
 from fastssl.pipelines.store import shards
+from fastssl.runtime.console import Progress
 from fastssl.runtime.files import sha256, sync, write_atomic, write_json, writing
 
 SHARD_BYTES, SHARD_SAMPLES = 2**28, 10_000
@@ -51,7 +52,7 @@ def write(source: Source, folder: Path, max_sides: dict[str, int | None], keep_d
     splits = {}
     evaluation = np.empty(0, np.uint64)
     workers = -1 if _work(source.items) > POOL_WORTHY else 1
-    with tqdm(total=len(source.items), desc="pack", unit=" images", disable=None) as bar:
+    with Progress("Packing", len(source.items), any_rank=True) as progress:
         for split in shards.SPLITS:
             if split == "train" and parts and not (keep_duplicates or source.published):
                 evaluation = np.unique(np.concatenate([part.digests for part in parts]))
@@ -61,10 +62,12 @@ def write(source: Source, folder: Path, max_sides: dict[str, int | None], keep_d
                 for n, items in enumerate(groups)
             )
             start = sum(len(part.rows) for part in parts)
-            for done, left_out in Parallel(workers, return_as="generator", batch_size=1)(map(delayed(_run), jobs)):
-                parts += done
-                rejects += left_out
-                bar.update(sum(len(part.rows) for part in done) + len(left_out))
+            results = Parallel(workers, return_as="generator", batch_size=1)(map(delayed(_run), jobs))
+            with closing(results):  # which ends the workers, if we leave early
+                for done, left_out in results:
+                    parts += done
+                    rejects += left_out
+                    progress.advance(sum(len(part.rows) for part in done) + len(left_out))
             splits[split] = {"start": start, "count": sum(len(part.rows) for part in parts) - start}
     if not parts:
         cause = f" {rejects[0].path}: {rejects[0].reason}." if rejects else ""

@@ -1,5 +1,6 @@
 """The methods' state, over random sequences, against plain transcriptions."""
 
+import copy
 from collections import deque
 
 import numpy as np
@@ -68,10 +69,10 @@ def test_templates_are_the_means_of_fifo_queues(length):
             queues[label].append(feature)
         present = [k for k in range(C) if queues[k]]
         means = np.array([np.mean(queues[k], axis=0) for k in present])
-        for f, scores in zip((queries := torch.randn(8, 3)).numpy(), templates(queries).numpy()):
-            cosines, expected = means @ f / np.linalg.norm(means, axis=1) / np.linalg.norm(f), np.full(C, -1.0)
+        for f, scores in zip((queries := torch.randn(8, 3)).numpy(), templates(queries).similarities.numpy()):
+            cosines, expected = means @ f / np.linalg.norm(means, axis=1) / np.linalg.norm(f), np.zeros(C)
             if cosines.argmax() == np.linalg.norm(means - f, axis=1).argmin():
-                expected[present] = cosines
+                expected[present] = cosines.clip(0)
             np.testing.assert_allclose(scores, expected, atol=1e-4)
 
 
@@ -94,7 +95,9 @@ def test_usadtm_makes_no_plain_view_and_recruits_nobody_before_their_starts():
     method, step, seen = METHODS["usadtm"](task(per_class=2, pool=160)), 0, {}
     while step < 1024:
         method.bank.note(torch.arange(100, 150), torch.arange(50) % C, torch.rand(50))
-        stage = method.stage(step)
+        method.end_stage(step)
+        before, stage = copy.deepcopy(method.state_dict()), method.stage(step)
+        torch.testing.assert_close(method.state_dict(), before)  # asking changes nothing
         seen[step] = ("plain" in stage.views.unlabeled, len(stage.recruits) // C)
         step = stage.until
     assert [seen[step] for step in (0, 10, 20, 30, 1020)] == [(False, 0), (False, 0), (True, 0), (True, 1), (True, 4)]

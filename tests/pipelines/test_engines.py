@@ -6,8 +6,11 @@ import torch
 from support import encoded
 
 from fastssl.pipelines import reference
-from fastssl.pipelines.engines import make_engine, why_no_dali
+from fastssl.pipelines.engines import EngineChoice, why_no_dali
+from fastssl.pipelines.engines.base import split_by_pixels
 from fastssl.pipelines.policy import FIRST_WARP, OPS, Augment, Policy
+from fastssl.pipelines.renderer import Renderer
+from fastssl.pipelines.store.shards import PackedData
 from fastssl.pipelines.synthetic import picture
 
 # The most that a pixel may differ, in levels of 255. Pillow truncates where DALI rounds.
@@ -36,8 +39,8 @@ def differences(name, device, policy, images, views, form="PNG"):
     files, random = [encoded(image, form) for image in images], np.random.default_rng(1)
     sizes = np.array([image.size for image in images])
     plans = [policy.plan(view, sizes, random.random((len(images), policy.draws))) for view in views]
-    engine = make_engine(name, policy, device)
-    outputs = engine.render(np.arange(len(images)), dict(enumerate(files)), plans)
+    engine = EngineChoice(name, device).make(policy)
+    outputs = engine.render(files, plans)
     for output in outputs:
         assert output.device == device and output.dtype == torch.float32
         assert output.is_contiguous(memory_format=torch.channels_last)
@@ -83,21 +86,28 @@ def test_resampled_views(name, device, style, form):
         assert gap.mean(axis=(1, 2, 3)).max() < (2.5 if form == "JPEG" and device.type == "cuda" else 1)
 
 
-def test_held_images_are_read_once_and_render_the_same(device):
-    files, views = dict(enumerate(map(encoded, small_images(16)))), policy(16)
-    ids = np.array([5, 3, 5, 9])
-    plans = [views.plan("strong", np.full((4, 2), 16), np.random.default_rng(0).random((4, views.draws)))]
-    holding = make_engine("torch", views, device, hold=np.array([3, 5, 7, 9]))
-    (first,) = holding.render(ids, files, plans)
-    assert holding.missing(np.array([3, 5, 7])).tolist() == [7]
-    assert torch.equal(holding.render(ids, {}, plans)[0], first)
-    assert torch.equal(make_engine("torch", views, device).render(ids, files, plans)[0], first)
+def test_kept_images_are_read_once_and_render_the_same(packed, device):
+    data, views, ids = PackedData(packed), policy(16), np.array([5, 3, 5, 9])
+    plans = [views.plan("strong", data.sizes(ids), np.random.default_rng(0).random((4, views.draws)))]
+    engine = EngineChoice("torch", device).make(views)
+    keeping, forgetting = Renderer(data, engine, device, keep=np.array([3, 5, 7, 9])), Renderer(data, engine, device)
+    (first,) = keeping.render(keeping.fetch(ids, plans))
+    assert list(keeping.fetch(np.array([3, 5, 7]), []).encoded) == [7]
+    for renderer in (keeping, forgetting):
+        assert torch.equal(renderer.render(renderer.fetch(ids, plans))[0], first)
 
 
-def test_a_batch_of_large_images_is_decoded_in_pieces(monkeypatch):
-    from fastssl.pipelines.engines import dali, pieces
+def test_a_batch_of_large_images_is_decoded_in_parts(monkeypatch):
+    from fastssl.pipelines.engines import dali
 
-    monkeypatch.setattr(dali, "pieces", lambda pixels: pieces(pixels, 5000))
-    assert [len(rows) for rows in pieces(np.array([9000, 10, 10, 5000]), 5000)] == [3, 1]
+    monkeypatch.setattr(dali, "split_by_pixels", lambda pixels: split_by_pixels(pixels, 5000))
+    assert [len(rows) for rows in split_by_pixels(np.array([9000, 10, 10, 5000]), 5000)] == [3, 1]
     (weak,) = differences("dali", torch.device("cpu"), policy(32), small_images(32), ["weak"])
     assert weak.max() == 0
+
+
+def test_views_are_in_torchs_own_memory(name, device):
+    views = policy(16)
+    plan = views.plan("plain", np.array([[16, 16]]))
+    (view,) = EngineChoice(name, device).make(views).render([encoded(small_images(16)[0])], [plan])
+    assert view.untyped_storage().resizable()  # which borrowed memory is not

@@ -9,12 +9,12 @@ import zlib
 import numpy as np
 import pytest
 import torch
+from fastssl.pipelines.plain import plain_view
 from PIL import Image
 from support import encoded
 
 from fastssl.pipelines.engines import make_engine
 from fastssl.pipelines.images import BadImage, standardise
-from fastssl.pipelines.plain import plain_view
 from fastssl.pipelines.policy import Augment, Policy
 from fastssl.pipelines.synthetic import picture
 

@@ -8,17 +8,20 @@ from torch.utils._pytree import tree_leaves
 
 import fastssl
 from fastssl.batch import Stage, Views
-from fastssl.pipelines.loader import Loader
+from fastssl.pipelines.loader import Loader, Share
 from fastssl.pipelines.selection import SelectionConfig, select
 from fastssl.pipelines.store.shards import PackedData
-from fastssl.tools.api.wiring import Setup
+from fastssl.tools.assembly.build import build_engines
+from fastssl.tools.assembly.setup import set_up
 
 STAGE = Stage(12, Views(unlabeled=("weak", "strong")))
 
 
 def batches(packed, start=0, stage=STAGE, rank=0, ranks=1, **settings):
-    s = Setup.resolve("tiny", QUICK | {"data": str(packed)} | settings)
-    return list(Loader(s.data, s.selection, s.config, s.config.policy(), s.device, 12, rank, ranks)(start, stage))
+    s = set_up("tiny", packed, QUICK | settings)
+    engine, share = build_engines(s).training, Share(rank, ranks)
+    loader = Loader(s.data, s.selection, s.settings, s.settings.policy(), engine, s.machine.device, 12, share)
+    return list(loader(start, stage))
 
 
 @pytest.mark.parametrize("settings", [{"engine": "torch"}, {"engine": "dali"}, {"shuffle_window": 1}], ids=str)

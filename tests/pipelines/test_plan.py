@@ -31,7 +31,7 @@ def test_the_small_image_policy():
     sides = inside[:, 2:] - inside[:, :2]
     assert (sides[:, 0] == sides[:, 1]).all() and set(sides[:, 0]) == set(range(17))
     weak = plan("weak", 32, (32, 32))
-    assert not weak.ops.size and not weak.cutout.any()
+    assert not weak.ops.size and weak.cutout is None
 
 
 def test_ops_count_probability_ranges_and_flips_are_settings():
@@ -43,7 +43,7 @@ def test_ops_count_probability_ranges_and_flips_are_settings():
 
 
 def test_the_imagenet_policy():
-    plain, weak, strong = (plan(view, 224, (500, 375), style="crop") for view in ("plain", "weak", "strong"))
+    plain, weak, strong = (plan(view, 224, (500, 375), style="crop").crop for view in ("plain", "weak", "strong"))
     assert plain.scaled[0].tolist() == weak.scaled[0].tolist() == [341, 256] and plain.corner[0].tolist() == [58, 16]
     assert weak.corner.min(0).tolist() == [0, 0] and weak.corner.max(0).tolist() == [117, 32]
     width, height = (strong.region[:, 2:] - strong.region[:, :2]).T

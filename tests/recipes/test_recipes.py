@@ -2,7 +2,8 @@ import pytest
 
 from fastssl import UserError
 from fastssl.methods import METHODS
-from fastssl.recipes import BUILT_IN, dump, resolve
+from fastssl.recipes import resolve
+from fastssl.recipes.files import BUILT_IN, dump
 
 
 @pytest.mark.parametrize("recipe", BUILT_IN)

@@ -9,11 +9,12 @@ import pytest
 from support import CLASSES, write_folder, write_tar
 
 from fastssl.methods import METHODS
-from fastssl.recipes import BUILT_IN, resolve
+from fastssl.recipes import resolve
 from fastssl.recipes.config import Config
+from fastssl.recipes.files import BUILT_IN
 from fastssl.settings import flatten, parse_settings
-from fastssl.tools.api import wiring
-from fastssl.tools.cli import _parser
+from fastssl.tools.assembly import setup
+from fastssl.tools.cli.parser import make_parser
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,11 +23,11 @@ SMALL = {"steps": 2, "model": "test_convnext", "pretrained": False, "image_size"
 
 @pytest.fixture
 def stand_ins(tmp_path, monkeypatch):
-    def shrunk(recipe, settings):
+    def shrunk(recipe, settings, stored):
         few = {"labels_per_class": 2} if resolve(recipe, settings)[0].labels_per_class else {}
-        return resolve(recipe, settings | SMALL | few)
+        return resolve(recipe, settings | SMALL | few, stored)
 
-    monkeypatch.setattr(wiring, "resolve", shrunk)
+    monkeypatch.setattr(setup, "resolve", shrunk)
     monkeypatch.chdir(tmp_path)
     photos = write_folder(tmp_path / "photos", {"train": 9, "val": 3, "unlabeled": 3}, suffix="jpg")
     for name in ("new-photos", "mnist", "cifar10"):
@@ -57,7 +58,7 @@ def test_the_page(page, stand_ins, cli):
         for line in block.replace("\\\n", " ").splitlines() if language == "sh" else ():
             if command := re.search(r"(?:^|-m |=1 )fastssl (.*)", line):
                 words = shlex.split(command[1], comments=True)
-                arguments, settings = _parser().parse_known_args(words)
+                arguments, settings = make_parser().parse_known_args(words)
                 if words[0] == "bench":  # minutes each; they have a test of their own
                     resolve(arguments.recipe, parse_settings(settings))
                 elif words[0] != "demo" and "torchvision:" not in line:

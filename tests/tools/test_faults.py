@@ -37,7 +37,6 @@ def test_kills_at_random_moments_change_nothing(packed, tmp_path, method, engine
     steps, out, chance = 30 * KILLS, tmp_path / "killed", random.Random(0)
     settings = {"method": method, "engine": engine, "steps": steps, "checkpoint_every": 3, "log_every": 2}
     Job(train_words(packed, tmp_path / "whole", **settings), tmp_path).succeed()
-    during_a_save = 0
     for kill in range(KILLS):
         before, job = saved_step(out), Job(train_words(packed, out, **settings), tmp_path)
         if kill % 3 == 0:  # while it starts
@@ -51,20 +50,24 @@ def test_kills_at_random_moments_change_nothing(packed, tmp_path, method, engine
             time.sleep(chance.uniform(0, 0.03))
         job.processes[0].kill()
         assert job.wait() == [-signal.SIGKILL]
-        during_a_save += any(out.glob("checkpoints/.*.partial"))
-    print(f"{during_a_save} of {KILLS} kills left a half-written checkpoint")
+    # A kill does not always land within a write, so this is what one leaves, for certain.
+    newest = max(out.glob("checkpoints/step-*"))
+    (out / "checkpoints" / f".step-{steps - 1:09d}.safetensors.partial").write_bytes(newest.read_bytes()[:1000])
     Job(train_words(packed, out, **settings), tmp_path).succeed()
     assert_same_bits(tmp_path / "whole", out)
+    assert not any(out.glob("checkpoints/.*"))
     whole, killed = ([json.loads(line) for line in (run / "metrics.jsonl").open()] for run in (tmp_path / "whole", out))
     assert [(r["step"], r["loss"]) for r in killed] == [(r["step"], r["loss"]) for r in whole]
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 1), (signal.SIGINT, 1), (signal.SIGUSR1, 2)])
+@pytest.mark.parametrize(
+    ("number", "ranks"), [(signal.SIGTERM, 1), (signal.SIGINT, 1), (signal.SIGHUP, 1), (signal.SIGUSR1, 2)]
+)
 def test_a_signal_to_one_rank_saves_and_stops_all(packed, tmp_path, number, ranks):
     out = tmp_path / "run"
     job = Job(train_words(packed, out, steps=ENDLESS, log_every=1), tmp_path, ranks)
     os.kill(job.until(lambda: read_records(out / "metrics.jsonl")).processes[-1].pid, number)
-    assert "Stopped and saved" in job.succeed()
+    assert job.wait() == [128 + number] * ranks and job.output.count("Stopped and saved") == 1
     assert saved_step(out) == read_records(out / "metrics.jsonl")[-1]["step"]
 
 
@@ -75,7 +78,7 @@ def test_the_clock_saves_and_two_jobs_cannot_share_a_folder(packed, tmp_path, re
         assert "Another job is training" in refused(*words)
     finally:
         job.processes[0].terminate()
-    job.succeed()
+    assert job.wait() == [128 + signal.SIGTERM]
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -135,14 +138,14 @@ def test_a_write_that_finds_no_room_names_the_file_and_keeps_the_last_checkpoint
     assert_same_bits(run, unfinished)
 
 
-@pytest.mark.parametrize("fault", ["missing", "damaged"])
-def test_a_shard_that_goes_bad_during_a_run_is_named(packed, tmp_path, fault):
+@pytest.mark.parametrize(("fault", "ranks"), [("missing", 1), ("damaged", 1), ("missing", 2)])
+def test_a_shard_that_goes_bad_during_a_run_is_named_and_the_run_saved(packed, tmp_path, fault, ranks):
     shard, out = shutil.copytree(packed, tmp_path / "data") / "unlabeled-000000.tar", tmp_path / "run"
-    job = Job(train_words(shard.parent, out, steps=ENDLESS, checkpoint_every=2, engine="dali"), tmp_path)
-    job.until(lambda: saved_step(out))
+    job = Job(train_words(shard.parent, out, steps=ENDLESS, log_every=1, engine="dali"), tmp_path, ranks)
+    job.until(lambda: read_records(out / "metrics.jsonl"))
     shard.unlink() if fault == "missing" else shard.write_bytes(bytes(shard.stat().st_size))
-    assert job.wait() == [1] and str(shard) in job.output and "Traceback" not in job.output
-    assert fastssl.evaluate(out, packed)["step"] == saved_step(out)
+    assert job.wait() == [1] * ranks and str(shard) in job.output and "Traceback" not in job.output
+    assert fastssl.evaluate(out, packed)["step"] == read_records(out / "metrics.jsonl")[-1]["step"]
 
 
 def test_a_non_finite_loss_stops_the_run_before_a_checkpoint(packed, tmp_path, refused):

@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import io
 import json
 import shutil
 import xml.etree.ElementTree
@@ -15,6 +16,7 @@ from PIL import Image
 from support import CLASSES, QUICK, train_words, write_folder
 
 import fastssl
+from fastssl.pipelines.store.shards import PackedData
 
 HOSTILE = ["<script>alert(1)<", "=1+1", "$\\frac$ 猫"]
 
@@ -120,7 +122,11 @@ def test_a_report_covers_unfinished_runs_lost_data_and_many_classes(run, tmp_pat
 
 def test_inspect_draws_views(packed, tmp_path, cli):
     assert "| across | 20 " in cli("inspect", packed, "--views", tmp_path / "views.png", "--engine", "dali").out
-    assert np.asarray(Image.open(tmp_path / "views.png"))[30:140, 10:120].max() < 250
+    tile = np.asarray(Image.open(tmp_path / "views.png"))[20:148, 2:130].astype(int)
+    data = PackedData(packed)
+    files = data.read(data.ids("train", "unlabeled")).values()
+    pool = [np.asarray(Image.open(io.BytesIO(file)).resize((128, 128))) for file in files]
+    assert min(np.abs(tile - image).max() for image in pool) == 0  # the first column is plain
 
 
 def test_doctor(cli):
@@ -136,7 +142,7 @@ def test_bench_reports_each_part(packed, tmp_path, cli):
     # tiny_cnn at 16 px: a weak pass over 64 images, and three passes' work over 80, less the input's gradient.
     first, rest = 2 * 27 * 16 * 256, 2 * 9 * (16 * 32 * 64 + 32 * 32 * 64 + 32 * 64 * 16 + 64 * 64 * 16)
     assert result["parts"]["model"]["flops_per_step"] == pytest.approx(304 * (first + rest) - 80 * first, rel=1e-3)
-    assert "limits the run" in printed and "tuned plain PyTorch" in printed
+    assert "limits the run" in printed and "tuned PyTorch loop" in printed
     assert Image.open(tmp_path / "bench.png").width > 500 and json.loads((tmp_path / "trace.json").read_text())
 
 

@@ -4,7 +4,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from fastssl.tools.cli import _parser
+from fastssl.tools.cli import make_parser
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,9 +23,11 @@ def test_the_wheel_holds_the_tree_under_one_import_name(tmp_path):
 
 
 def test_help_and_pack_do_not_import_torch():
-    code = "import sys, fastssl.tools.cli as cli, fastssl.tools.api.pack; cli._parser(); print('torch' in sys.modules)"
+    code = (
+        "import sys, fastssl.tools.cli as cli, fastssl.tools.api.pack; cli.make_parser(); print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
-    assert all(name in _parser().format_help() for name in ("demo", "pack", "train", "eval", "predict", "bench"))
+    assert all(name in make_parser().format_help() for name in ("demo", "pack", "train", "eval", "predict", "bench"))
 
 
 def test_the_demo_meets_its_promise(cli, tmp_path):

@@ -1,6 +1,7 @@
 """Real processes over gloo."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -31,8 +32,10 @@ def test_any_number_of_ranks_gives_the_same_weights_and_state(packed, tmp_path, 
     assert "from step 4" in Job(train_words(packed, moved, **NO_BATCHNORM, **method), tmp_path, 2).succeed()
 
     alone = final_state(tmp_path / "1")
-    assert alone.get("method.gate.counts", torch.ones(2))[:-1].any()
-    assert (alone.get("method.bank.members", torch.ones(1)) >= 0).any()
+    if method["method"] == "flexmatch":
+        assert alone["method.gate.counts"][:-1].any()
+    if method["method"] == "usadtm":
+        assert (alone["method.bank.members"] >= 0).any()
     for run in (tmp_path / "2", tmp_path / "3", moved):
         torch.testing.assert_close(final_state(run), alone, atol=2e-4, rtol=1e-3)
         assert json.loads((run / "result.json").read_text())["samples"] == 31  # a prime, from one shard
@@ -67,3 +70,27 @@ def test_launchers_need_no_flag_and_one_rank_packs(tmp_path, launcher):
     done = subprocess.run(words, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Top-1") == 1 and done.stderr.count("Packed") <= 1 and "2 ranks" in done.stderr
+
+
+def test_two_agents_train_one_run_without_a_warning_and_leave_their_group(packed, tmp_path):
+    (tmp_path / "main.py").write_text("""
+import atexit, sys, torch.distributed as dist
+from fastssl.tools.cli import main
+atexit.register(lambda: print("still joined" if dist.is_initialized() else "left"))
+sys.exit(main())
+""")
+    launcher = "torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port 29614 --node-rank"
+    words = train_words(packed, tmp_path / "run", model="resnet10t", optimizer="adamw", lr=0.001)
+    agents = [
+        subprocess.Popen(
+            [sys.executable, "-m", *launcher.split(), node, tmp_path / "main.py", *words],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for node in "01"
+    ]
+    printed = "".join(agent.communicate(timeout=300)[0] for agent in agents)
+    assert [agent.returncode for agent in agents] == [0, 0], printed
+    assert printed.splitlines().count("left") == 2 and not re.search(r"\wWarning|Grad strides", printed), printed
+    assert json.loads((tmp_path / "run/result.json").read_text())["ranks"] == 2

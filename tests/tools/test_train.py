@@ -3,11 +3,12 @@ import shutil
 
 import pytest
 import torch
-from support import CLASSES, QUICK, assert_same_bits, train_words, write_folder
+from support import CLASSES, QUICK, Job, assert_same_bits, train_words, write_folder
 
 import fastssl
 from fastssl.methods import METHODS, Loss
-from fastssl.runs.metrics import Meter, read_records
+from fastssl.runs.metrics import read_records
+from fastssl.training.meter import Meter
 
 
 def test_a_run_learns_and_holds_what_the_docs_promise(run, cli):
@@ -21,7 +22,7 @@ def test_a_run_learns_and_holds_what_the_docs_promise(run, cli):
 
 
 def test_the_meter_by_hand():
-    meter, one = Meter(3), torch.tensor(1.0)
+    meter, one = Meter(3, "cpu"), torch.tensor(1.0)
     meter(Loss(one, 2 * one, torch.tensor([0, 0, 2, 1]), torch.tensor([1.0, 1, 1, 0])), torch.tensor([0, 1, -1, 1]))
     expected = {"loss": 3, "labeled_loss": 1, "unlabeled_loss": 2, "mask_rate": 0.75, "pseudo_label_accuracy": 50}
     assert meter.read() == expected | {"pseudo_label_counts": [2, 0, 1]}
@@ -68,14 +69,6 @@ def test_with_no_evaluation_split_training_runs_and_says_so(tmp_path, cli, refus
     assert "no evaluation split" in refused("eval", tmp_path / "run")
 
 
-def test_finetune_holds_out_labels_and_starts_from_the_templates(tmp_path):
-    root = write_folder(tmp_path / "src", {"": 45}, size=(40, 32), suffix="jpg")
-    settings = {"model": "test_vit", "pretrained": False, "image_size": 32, "steps": 2, "template_head": 16}
-    result = fastssl.train("finetune", root, tmp_path / "run", **settings)
-    assert (result["split"], result["samples"], result["labels"]) == ("holdout", 9, 36) and result["top1"] > 50
-    assert fastssl.evaluate(tmp_path / "run")["top1"] == result["top1"]
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -117,6 +110,25 @@ def test_tensorboard_gets_the_metrics(packed, tmp_path):
     fastssl.train("tiny", packed, tmp_path, **QUICK, trackers=["tensorboard"])
     logged = EventAccumulator(str(tmp_path / "trackers/fastssl")).Reload().Scalars("loss")
     assert [e.value for e in logged] == pytest.approx([r["loss"] for r in read_records(tmp_path / "metrics.jsonl")])
+
+
+@pytest.mark.parametrize("tracker", ["wandb", "mlflow"])
+def test_a_resumed_run_goes_on_in_its_tracker_under_its_own_name(packed, tmp_path, tracker):
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    stores = {"MLFLOW_TRACKING_URI": (tmp_path / "store").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    run = tmp_path / "herons"
+    for log_every in (1, 2):
+        Job(
+            train_words(packed, run, trackers=f"[{tracker}]", log_every=log_every), tmp_path, 1, offline | stores
+        ).succeed()
+        for path in (run / "result.json", max(run.glob("checkpoints/*"))):
+            path.unlink()
+    if tracker == "wandb":
+        logs = list(run.glob("trackers/wandb/offline-run-*/*.wandb"))
+        assert len({log.name for log in logs}) == 1 and all(b"herons" in log.read_bytes() for log in logs)
+    else:
+        (name,) = (tmp_path / "store").glob("*/*/tags/mlflow.runName")
+        assert name.read_text() == "herons"
 
 
 def test_an_unfinished_run_can_be_scored(run, tmp_path):

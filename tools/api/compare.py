@@ -8,6 +8,7 @@ from typing import Any
 
 from fastssl.distributed import on_main
 from fastssl.errors import UserError
+from fastssl.pipelines.sources.datasets import Datasets
 from fastssl.recipes import resolve
 from fastssl.runs.folder import Run
 from fastssl.runs.metrics import read_records
@@ -15,12 +16,12 @@ from fastssl.runtime.console import duration, table
 from fastssl.runtime.files import PathLike, write_atomic, write_json
 from fastssl.settings import parse_settings
 from fastssl.tools.api.train import train
-from fastssl.tools.api.wiring import Setup
+from fastssl.tools.assembly.setup import set_up
 
 
 def compare(
     recipe: PathLike,
-    data: PathLike,
+    data: PathLike | Datasets,
     out: PathLike,
     methods: Sequence[str],
     seeds: Sequence[int] = (0, 1, 2),
@@ -36,7 +37,7 @@ def compare(
         shared = {key: v for key, v in settings.items() if name != "supervised" or not key.startswith("method.")}
         variants[label] = shared | parse_settings(own) | {"method": name}
         resolve(recipe, variants[label])  # a mistake in the last must not wait for the first to train
-    if not Setup.resolve(recipe, variants["supervised"] | {"data": str(data)}).selection.split:
+    if not set_up(recipe, data, variants["supervised"]).selection.split:
         raise UserError(f"{data} has no evaluation split to compare on. Add val/ or test/, or set holdout=0.2.")
 
     rows = []

@@ -1,5 +1,6 @@
 """`export`."""
 
+import copy
 import warnings
 from pathlib import Path
 
@@ -7,25 +8,28 @@ import safetensors.torch
 import torch
 
 from fastssl.errors import UserError, import_extra
-from fastssl.networks import Network, size_options
+from fastssl.networks import Network
+from fastssl.networks.factory import MODULE
 from fastssl.runs.checkpoints import on_host
 from fastssl.runtime.files import PathLike, new_folder, write_atomic, write_json, writing
-from fastssl.tools.api.trained import Trained
+from fastssl.runtime.process import as_guest
+from fastssl.tools.api.load import Model, load
 
 ONNX_TOLERANCE = 1e-3  # on probabilities
 
 
-def export(run: PathLike, out: PathLike, *, onnx: bool = False) -> Path:
+def export(run: PathLike | Model, out: PathLike, *, onnx: bool = False) -> Path:
     """Write a new folder that `timm.create_model("local-dir:OUT", pretrained=True)` loads."""
-    model = Trained(run, "torch", "cpu")
-    policy, folder = model.config.policy(), Path(out).expanduser()
-    architecture = model.config.model.partition(".")[0]
-    card = model.network.pretrained_cfg
+    model = run if isinstance(run, Model) else load(run, engine="torch", device="cpu")
+    policy, folder = model.settings.policy(), Path(out).expanduser()
+    card = getattr(model.network, "pretrained_cfg", {})
+    name = model.settings.model
+    architecture = card.get("architecture", name) if name.startswith(MODULE) else name.partition(".")[0]
     config = {
         "architecture": architecture,
         "num_classes": len(model.classes),
         "label_names": model.classes,
-        "model_args": size_options(model.config.model, policy.size),
+        "model_args": model.blueprint.options,
         "pretrained_cfg": {
             "input_size": [3, policy.size, policy.size],
             "fixed_input_size": card.get("fixed_input_size", False),
@@ -43,7 +47,8 @@ def export(run: PathLike, out: PathLike, *, onnx: bool = False) -> Path:
         write_json(partial / "config.json", config)
         write_atomic(partial / "model.safetensors", safetensors.torch.save(on_host(model.network.state_dict())))
         if onnx:
-            _write_onnx(model.network, policy.size, partial / "model.onnx")
+            with as_guest(torch.device("cpu")):
+                _write_onnx(copy.deepcopy(model.network).cpu(), policy.size, partial / "model.onnx")
     return folder
 
 
@@ -52,7 +57,7 @@ def _write_onnx(network: Network, size: int, path: Path) -> None:
     images = torch.randn(5, 3, size, size, generator=torch.Generator().manual_seed(0))
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            network.to(memory_format=torch.contiguous_format),
+            network.to(memory_format=torch.contiguous_format),  # type: ignore[call-overload]
             (images[:2],),
             input_names=["images"],
             output_names=["logits"],

@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -13,9 +13,12 @@ from fastssl.pipelines.store.shards import SPLITS
 from fastssl.runtime.console import say, table
 from fastssl.runtime.files import PathLike, write_atomic
 
+if TYPE_CHECKING:  # counting needs no torch
+    from fastssl.batch import View
+
 LISTED_CLASSES = 30
 DRAWN_IMAGES, TILE, GAP = 8, 128, 4
-DRAWN_VIEWS = ("plain", "weak", "weak", "strong", "strong", "strong")
+DRAWN_VIEWS: tuple["View", ...] = ("plain", "weak", "weak", "strong", "strong", "strong")
 
 
 def inspect(location: PathLike) -> dict[str, Any]:
@@ -74,24 +77,26 @@ def as_text(found: dict[str, Any]) -> str:
 
 def draw_views(location: PathLike, out: PathLike, recipe: PathLike | None, settings: dict[str, Any]) -> None:
     """A row an image, as the recipe's own engine renders it."""
-    from fastssl.pipelines.engines import SMALL_IMAGES, make_engine
-    from fastssl.tools.api.wiring import Setup
+    from fastssl.pipelines.engines import SMALL_IMAGES
+    from fastssl.tools.assembly.build import build_engines
+    from fastssl.tools.assembly.setup import set_up
 
     if Path(out).suffix.lower() != ".png":
         raise UserError(f"{out} must end in .png.")
     if Path(out).exists():
         raise UserError(f"{out} already exists. Choose another name, or remove it first.")
     recipe = recipe or ("tiny" if np.median(open_data(location).index["width"]) < SMALL_IMAGES else "finetune")
-    setup = Setup.resolve(recipe, settings | {"data": str(location)})
-    policy, random = setup.config.policy(), np.random.default_rng(setup.config.seed)
+    setup = set_up(recipe, location, settings)
+    policy, random = setup.settings.policy(), np.random.default_rng(setup.config.seed)
     ids = random.permutation(setup.selection.pool)[:DRAWN_IMAGES]
-    plans = [policy.plan(view, setup.data.sizes(ids), random.random((len(ids), policy.draws))) for view in DRAWN_VIEWS]  # type: ignore[arg-type]
-    engine, pitch, top = make_engine(setup.config.engine, policy, setup.device), TILE + GAP, 20
+    plans = [policy.plan(view, setup.data.sizes(ids), random.random((len(ids), policy.draws))) for view in DRAWN_VIEWS]
+    choice, encoded = build_engines(setup).training, setup.data.read(ids)
+    engine, pitch, top = choice.make(policy), TILE + GAP, 20
     sheet = Image.new("RGB", (len(plans) * pitch, top + len(ids) * pitch), "white")
-    for column, view in enumerate(engine.render(ids, setup.data.read(ids), plans)):
+    for column, view in enumerate(engine.render([encoded[i] for i in ids.tolist()], plans)):
         ImageDraw.Draw(sheet).text((column * pitch + GAP, 2), DRAWN_VIEWS[column], "black", font_size=14)
         for row, pixels in enumerate(engine.pixels(view)):
             sheet.paste(Image.fromarray(pixels).resize((TILE, TILE)), (column * pitch + GAP // 2, top + row * pitch))
     sheet.save(picture := io.BytesIO(), "PNG")
     write_atomic(Path(out), picture.getvalue())
-    say(f"Drew the {recipe} recipe's views, from the {setup.engine_name} engine, in {out}.")
+    say(f"Drew the {recipe} recipe's views, from the {choice.name} engine, in {out}.")

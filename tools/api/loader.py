@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastssl.batch import Batch, Stage, Views
+from fastssl.pipelines.sources.datasets import Datasets
 from fastssl.runtime.files import PathLike
-from fastssl.tools.api.wiring import Setup
+from fastssl.tools.assembly.build import build_engines, build_loader
+from fastssl.tools.assembly.setup import set_up
 
 TWO_VIEWS = Views(labeled=("weak",), unlabeled=("weak", "strong"))
 
 
 def loader(
-    recipe: PathLike, data: PathLike, *, views: Views = TWO_VIEWS, start: int = 0, **settings: Any
+    recipe: PathLike, data: PathLike | Datasets, *, views: Views = TWO_VIEWS, start: int = 0, **settings: Any
 ) -> Iterator[Batch]:
     """The batches that `train` would see from step `start` on. Under torch.distributed, this rank's slice of them."""
-    setup = Setup.resolve(recipe, settings | {"data": str(data)})
-    return (batch for batch, _ in setup.loader()(start, Stage(int(setup.config.steps), views)))
+    setup = set_up(recipe, data, settings)
+    batches = build_loader(setup, build_engines(setup).training)
+    return (batch for batch, _ in batches(start, Stage(setup.settings.steps, views)))

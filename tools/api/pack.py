@@ -1,15 +1,17 @@
 """`pack`."""
 
+from functools import partial
 from pathlib import Path
 
 from fastssl.errors import UserError
-from fastssl.pipelines.store.packing import pack_into
+from fastssl.pipelines.sources.datasets import Datasets
+from fastssl.pipelines.store.packing import pack_into, read_source
 from fastssl.pipelines.store.shards import SPLITS, PackedData
 from fastssl.runtime.files import PathLike
 
 
 def pack(
-    src: PathLike,
+    src: PathLike | Datasets,
     out: PathLike,
     *,
     labels: PathLike | None = None,
@@ -20,4 +22,5 @@ def pack(
     """Write `src` as webdataset shards in the new folder `out`. `root` is where torchvision keeps its downloads."""
     if max_side is not None and max_side < 8:
         raise UserError(f"--max-side is {max_side}; it must be 8 or more.")
-    return pack_into(src, Path(out).expanduser(), dict.fromkeys(SPLITS, max_side), labels, keep_duplicates, root)
+    read = partial(read_source, src, labels, root)
+    return pack_into(Path(out).expanduser(), read, dict.fromkeys(SPLITS, max_side), keep_duplicates)

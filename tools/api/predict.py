@@ -5,30 +5,38 @@ import io
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from PIL import Image
 from torch import Tensor
-from tqdm import tqdm
 
 from fastssl.errors import UserError
 from fastssl.pipelines.engines import EngineName
-from fastssl.pipelines.images import BadImage, Stored, is_image_name, read_file, standardise
-from fastssl.pipelines.plain import plain_batch_size, plain_view
-from fastssl.pipelines.prefetch import ahead
+from fastssl.pipelines.images import BadImage, Stored, from_memory, is_image_name, read_file, standardise
+from fastssl.pipelines.prefetch import prefetched
+from fastssl.pipelines.renderer import scoring_batch_size
 from fastssl.pipelines.sources.folders import walk
 from fastssl.pipelines.store.packing import open_data
 from fastssl.pipelines.store.shards import PackedData, is_packed
-from fastssl.runtime.console import say
+from fastssl.runtime.console import Progress, say
 from fastssl.runtime.files import PathLike, write_atomic
-from fastssl.runtime.hardware import DeviceName
-from fastssl.tools.api.trained import Trained
+from fastssl.runtime.hardware import DeviceName, host_threads
+from fastssl.tools.api.load import Model, as_model
 
+Input = PathLike | Image.Image | np.ndarray | Tensor
 Row = dict[str, Any]
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Loose(NamedTuple):
+    """An image that is not packed."""
+
+    path: str
+    label: int
+    image: Any = None  # None for a file
 
 
 class Scored(NamedTuple):
@@ -38,8 +46,8 @@ class Scored(NamedTuple):
 
 
 def predict(
-    run: PathLike,
-    inputs: PathLike | Sequence[PathLike],
+    run: PathLike | Model,
+    inputs: Input | Iterable[Input],
     out: PathLike | None = None,
     *,
     top_k: int = 1,
@@ -51,11 +59,12 @@ def predict(
 ) -> list[Row]:
     """A row for each image in the files, folders or packed data, also written to `out` as CSV or JSON Lines.
 
+    An input may also be a PIL image, an array or a tensor; its `path` is then its place in `inputs`, as text.
     `label_next` keeps only the unlabeled images most worth labeling, and `suspect` only the labels that look wrong.
     """
-    places = [Path(place).expanduser() for place in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    given = [Path(one).expanduser() if isinstance(one, str | os.PathLike) else one for one in _as_list(inputs)]
     target = Path(out).expanduser() if out else None
-    if missing := [place for place in places if not place.exists()]:
+    if missing := [one for one in given if isinstance(one, Path) and not one.exists()]:
         raise UserError(f"No file or folder at {missing[0]}.")
     if target and target.suffix.lower() not in (".csv", ".jsonl"):
         raise UserError(f"{target} must end in .csv or .jsonl.")
@@ -66,8 +75,8 @@ def predict(
     if any(count is not None and count < 1 for count in (top_k, label_next, suspect)):
         raise UserError("--top-k, --label-next and --suspect must be 1 or more.")
 
-    model = Trained(run, engine, device)
-    batches = _score(model, places)
+    model = as_model(run, engine=engine, device=device)
+    batches = _score(model, given)
     if label_next:
         rows = _worth_labeling(batches, model.classes, top_k)[:label_next]
     elif suspect:
@@ -80,20 +89,30 @@ def predict(
     return rows
 
 
-def _score(model: Trained, places: list[Path]) -> Iterator[Scored]:
-    packed = [PackedData(place) for place in places if is_packed(place)]
-    files = [file for place in places if not is_packed(place) for file in _files(place, model)]
+def _as_list(inputs: Any) -> list[Any]:
+    """An array with four axes is a batch."""
+    is_one = isinstance(inputs, str | os.PathLike | Image.Image) or getattr(inputs, "ndim", 0) in (2, 3)
+    return [inputs] if is_one else list(inputs)
+
+
+def _score(model: Model, inputs: list[Any]) -> Iterator[Scored]:
+    packed, loose = [], []
+    for number, one in enumerate(inputs):
+        if not isinstance(one, Path):
+            loose.append(Loose(str(number), -1, one))
+        elif is_packed(one):
+            packed.append(PackedData(one))
+        else:
+            loose += [Loose(path, label) for path, label in _files(one, model)]
     scored = 0
-    with tqdm(total=len(files) + sum(len(data.index) for data in packed), unit=" images", disable=None) as bar:
-        for batch in itertools.chain(_score_files(model, files), *(_score_packed(model, data) for data in packed)):
-            bar.update(len(batch.paths))
-            scored += len(batch.paths)
-            yield batch
+    for batch in itertools.chain(_score_loose(model, loose), *(_score_packed(model, data) for data in packed)):
+        scored += len(batch.paths)
+        yield batch
     if not scored:
-        raise UserError(f"No usable image in {', '.join(map(str, places))}.")
+        raise UserError(f"No usable image in {', '.join(map(str, inputs)) or 'the input'}.")
 
 
-def _files(place: Path, model: Trained) -> list[tuple[str, int]]:
+def _files(place: Path, model: Model) -> list[tuple[str, int]]:
     """Each image with its label: from the run's label file, or else the outermost folder named after a class."""
     numbers = {name: number for number, name in enumerate(model.classes)}
 
@@ -105,35 +124,38 @@ def _files(place: Path, model: Trained) -> list[tuple[str, int]]:
     if not place.is_dir():
         return [(str(place), label([place.parent.name]))]
     names = [name for name, _ in walk(place) if is_image_name(name) or "." not in name.rpartition("/")[2]]
-    if (labels := model.config.labels) and os.path.isfile(labels) and str(place.resolve()) == model.config.data:
+    if (labels := model.settings.labels) and os.path.isfile(labels) and str(place.resolve()) == model.settings.data:
         data = open_data(place, labels)
         listed = dict(zip(data.paths(), model.labels_in(data).tolist()))
         return [(os.path.join(place, name), listed.get(name, -1)) for name in names]
     return [(os.path.join(place, name), label([place.name, *name.split("/")[:-1]])) for name in names]
 
 
-def _score_files(model: Trained, files: list[tuple[str, int]]) -> Iterator[Scored]:
-    def load(group: list[tuple[str, int]]) -> list[tuple[str, int, Stored]]:
-        loaded: list[tuple[str, int, Stored]] = []
-        for path, label in group:
+def _score_loose(model: Model, images: list[Loose]) -> Iterator[Scored]:
+    def read(group: list[Loose]) -> list[tuple[Loose, Stored]]:
+        usable = []
+        for one in group:
             try:
-                loaded.append((path, label, standardise(read_file(path))))
+                usable.append((one, standardise(read_file(one.path) if one.image is None else from_memory(one.image))))
             except BadImage as error:
-                say(f"Skipped {path}: {error}")
-        return loaded
+                if one.image is not None:  # the caller counts on a row for each
+                    raise UserError(f"Input {one.path}: {error}.") from error
+                say(f"Skipped {one.path}: {error}")
+        return usable
 
-    size, threads = plain_batch_size(model.engine), min(8, torch.get_num_threads())
-    groups = (files[start : start + size] for start in range(0, len(files), size))
-    for loaded in filter(None, ahead(load, groups, threads, threads)):
-        paths, given, images = map(list, zip(*loaded))
-        encoded, sizes = dict(enumerate(image.data for image in images)), [(i.width, i.height) for i in images]
-        view = plain_view(model.engine, np.arange(len(images)), encoded, np.array(sizes))
-        yield Scored(paths, given, model.student.guess(view).logits.softmax(dim=1).cpu())
+    size, threads = scoring_batch_size(model.settings.image_size, model.device), min(8, host_threads(model.device))
+    groups = [images[start : start + size] for start in range(0, len(images), size)]
+    with Progress("Predicting", len(images)) as progress:
+        for group, usable in zip(groups, prefetched(read, groups, threads, threads)):
+            if usable:
+                probs = model.output_for([stored for _, stored in usable]).logits.softmax(dim=1).cpu()
+                yield Scored([one.path for one, _ in usable], [one.label for one, _ in usable], probs)
+            progress.advance(len(group))
 
 
-def _score_packed(model: Trained, data: PackedData) -> Iterator[Scored]:
+def _score_packed(model: Model, data: PackedData) -> Iterator[Scored]:
     named = zip(data.paths(), model.labels_in(data).tolist())
-    for output in model.outputs(data, np.arange(len(data.index))):
+    for output in model.outputs(data, np.arange(len(data.index)), "Predicting"):
         paths, given = map(list, zip(*itertools.islice(named, len(output.logits))))
         yield Scored(paths, given, output.logits.softmax(dim=1).cpu())
 

@@ -1,143 +1,112 @@
 """`train`: claim the run folder, then start or resume."""
 
-import os
 from contextlib import ExitStack
-from importlib.util import find_spec
 from typing import Any
 
-from filelock import FileLock, Timeout
+from accelerate import Accelerator
 
-import fastssl
 from fastssl.distributed import on_main, world_size
 from fastssl.errors import UserError
-from fastssl.recipes import dump, read_config
+from fastssl.pipelines.sources.datasets import Datasets
+from fastssl.recipes import family
 from fastssl.recipes.auto import evaluation_interval
-from fastssl.recipes.config import FREE_TO_CHANGE, Config
-from fastssl.runs import folder as run_format
 from fastssl.runs.folder import Run
+from fastssl.runs.metrics import Record
 from fastssl.runtime.console import say
-from fastssl.runtime.files import PathLike, write_atomic, write_json, writing
+from fastssl.runtime.files import PathLike
 from fastssl.runtime.hardware import describe
-from fastssl.settings import flatten
-from fastssl.tools.api.wiring import Setup
-from fastssl.training.step import TrainStep, make_accelerator
+from fastssl.runtime.process import own_compile_cache
+from fastssl.tools.assembly.build import build_engines, build_loader, build_step
+from fastssl.tools.assembly.caller import machine_settings
+from fastssl.tools.assembly.claim import check, claim, stored_config
+from fastssl.tools.assembly.engines import Engines
+from fastssl.tools.assembly.scorer import Scorer
+from fastssl.tools.assembly.setup import Setup, set_up
+from fastssl.tools.assembly.trackers import require_trackers, tracking
+from fastssl.training.accelerator import own_accelerator
+from fastssl.training.step import TrainStep
 from fastssl.training.trainer import Trainer
 
 
 def train(
-    recipe: PathLike, data: PathLike | None = None, out: PathLike | None = None, **settings: Any
+    recipe: PathLike,
+    data: PathLike | Datasets | None = None,
+    out: PathLike | None = None,
+    *,
+    accelerator: Accelerator | None = None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Train into the folder `out`, or resume there, and return what `result.json` holds.
 
     `settings` are the recipe's keys. `method` is a name, a Method class, or a dict with `name` and its settings.
+    `model` is a name or an nn.Module. An `accelerator` gives its device and precision, and gets the metrics.
     """
     if out is None:
         raise UserError("No run folder was given. Add --out RUN.")
     run = Run(out)
-    earlier = read_config(run.config_path) if run.card_path.exists() and run.card() else None
-    setup = Setup.resolve(recipe, settings | ({"data": os.fspath(data)} if data else {}), earlier)
-    config = setup.config
-    if absent := [name for name in config.trackers if not find_spec(name)]:
-        raise UserError(f"The tracker {absent[0]} is not installed. Run pip install {absent[0]}.")
-    accelerator = make_accelerator(config, config.trackers, str(run.folder / "trackers"))
+    setup = set_up(recipe, data, machine_settings(accelerator) | settings, stored_config(run))
+    require_trackers(setup.config)
+    with own_accelerator(setup.machine, setup.config.trackers, str(run.trackers_path)) as ours:
+        if result := on_main(lambda: check(run, setup, family(recipe))):
+            say(f"{run.folder} is finished already, with its stored settings. To train again, give another --out.")
+        else:
+            result = _train(run, setup, family(recipe), ours, accelerator.trackers if accelerator else [])
+        if not setup.config.keep_checkpoints:
+            on_main(run.checkpoints.drop_all)
+    return result
 
-    if result := on_main(lambda: _check(run, setup)):
-        say(f"{run.folder} is finished already. To train again, give another --out.")
-        return result
-    # All that can refuse a setting comes before the first write, so that a mistake leaves no run behind.
-    batches = setup.loader()
-    step = setup.step(accelerator, fresh=on_main(lambda: not run.checkpoints.paths()))
+
+def _train(run: Run, setup: Setup, family: str | None, accelerator: Accelerator, callers_trackers: list) -> Record:
     with ExitStack() as held:
-        if result := on_main(lambda: _claim(run, setup, held)):
+        if setup.machine.compile:
+            held.enter_context(own_compile_cache())
+        # All that can refuse a setting comes before the first write, so that a mistake leaves no run behind.
+        engines = build_engines(setup)
+        batches = build_loader(setup, engines.training)
+        step = build_step(setup, accelerator, None if on_main(run.has_learned) else engines.scoring)
+        if result := on_main(lambda: claim(run, setup, family, held)):
             return result
-        _announce(setup, step)
-        loop = config.model_copy(
-            update={"eval_every": config.eval_every or evaluation_interval(config, setup.selection)}
-        )
-        trainer = Trainer(loop, run, step, batches, setup.evaluate)
-        trainer.resume()
-        accelerator.init_trackers("fastssl", {key: str(v) for key, v in flatten(config.model_dump()).items()})
-        for tracker in accelerator.trackers:
-            held.callback(tracker.finish)
-        return trainer.fit(
-            {
-                "method": config.method["name"],
-                "split": setup.selection.split,
-                "labels": len(setup.selection.labeled),
-                "pool": len(setup.selection.pool),
-                "engine": setup.engine_name,
-                "hardware": describe(setup.device),
-                "precision": step.precision,
-                "ranks": world_size(),
-            }
-        )
+        _announce(setup, engines, step)
+        held.enter_context(tracking(accelerator, run, setup.config))
+
+        def track(scalars: Record, at: int) -> None:
+            for tracker in [*accelerator.trackers, *callers_trackers]:
+                tracker.log(scalars, step=at)
+
+        interval = setup.settings.eval_every or evaluation_interval(setup.settings, setup.selection)
+        loop = setup.settings.model_copy(update={"eval_every": interval})
+        trainer = Trainer(loop, run, step, batches, Scorer(setup, engines.scoring), track)
+        return trainer.fit(lambda: _describe(setup, engines, step, trainer.checked_step.fallbacks))
 
 
-def _card(setup: Setup) -> dict[str, Any]:
+def _describe(setup: Setup, engines: Engines, step: TrainStep, step_fallbacks: list[str]) -> Record:
     return {
-        "version": run_format.VERSION,
-        "fastssl": fastssl.__version__,
-        "classes": setup.data.classes,
-        "data_fingerprint": setup.data.manifest["fingerprint"],
-        "selection_fingerprint": setup.selection.fingerprint(),
+        "method": setup.settings.method["name"],
+        "split": setup.selection.split,
+        "labels": len(setup.selection.labeled),
+        "pool": len(setup.selection.pool),
+        "engine": engines.training.name,
+        "hardware": describe(setup.machine.device),
+        "precision": setup.machine.precision,
+        "ranks": world_size(),
+        "compiled": step.compiles,
+        "cuda_graph": step.replays,
+        "fallbacks": engines.fallbacks + step_fallbacks,
     }
 
 
-def _check(run: Run, setup: Setup) -> dict[str, Any] | None:
-    """Refuse a folder that holds anything but this very run. Returns the result of a finished one."""
-    if not run.card_path.exists():
-        # A kill between the first two writes leaves the config alone.
-        ours = run.lock_path.exists()
-        if run.folder.is_file() or any(
-            p.name[0] != "." and not (ours and p == run.config_path) for p in run.folder.glob("*")
-        ):
-            raise UserError(f"{run.folder} already exists and is not a run. Give another --out.")
-        return None
-    stored, card = run.card(), _card(setup)
-    before, now = _deciding(read_config(run.config_path)), _deciding(setup.config)
-    if before["method.name"] == now["method.name"]:  # a key that the method has gained since has its default
-        before = flatten(setup.method.Config.model_construct().model_dump(mode="json"), "method.") | before
-    if stored["data_fingerprint"] != card["data_fingerprint"]:
-        changes = [f"the images or labels in {setup.config.data} are not those that it started on"]
-    else:
-        changes = [f"{k} was {before.get(k)}, now {now.get(k)}" for k in before | now if before.get(k) != now.get(k)]
-    if not changes and stored["selection_fingerprint"] != card["selection_fingerprint"]:
-        changes = ["other images are labeled"]
-    if changes:
-        raise UserError(f"{run.folder} holds another run: {'; '.join(changes[:8])}. Undo that, or give another --out.")
-    return run.result()
-
-
-def _deciding(config: Config) -> dict[str, Any]:
-    return flatten(config.model_dump(mode="json", exclude=FREE_TO_CHANGE))
-
-
-def _claim(run: Run, setup: Setup, held: ExitStack) -> dict[str, Any] | None:
-    try:
-        with writing(run.folder):
-            run.folder.mkdir(parents=True, exist_ok=True)
-        held.enter_context(FileLock(run.lock_path, timeout=0))
-    except Timeout as error:
-        raise UserError(f"Another job is training in {run.folder}. Stop it, or give another --out.") from error
-    if result := _check(run, setup):  # again, now that nobody else can write
-        return result
-    write_atomic(run.config_path, dump(setup.config))
-    if not run.card_path.exists():
-        write_json(run.card_path, _card(setup))
-    return None
-
-
-def _announce(setup: Setup, step: TrainStep) -> None:
-    config, selection = setup.config, setup.selection
-    extras = (
-        ", compiled" * step.compiled + ", CUDA graph" * step.graphed + f", {world_size()} ranks" * (world_size() > 1)
-    )
+def _announce(setup: Setup, engines: Engines, step: TrainStep) -> None:
+    settings, selection, machine = setup.settings, setup.selection, setup.machine
     say(
-        f"{config.method['name']} with {config.model} at {config.image_size} px for {config.steps:,} steps: "
+        f"{settings.method['name']} with {settings.model} at {settings.image_size} px for {settings.steps:,} steps: "
         f"{len(selection.labeled):,} labels in a pool of {len(selection.pool):,}, {len(setup.data.classes):,} classes."
     )
-    device = f"{setup.device} ({describe(setup.device)})"
-    say(f"Engine {setup.engine_name}, device {device}, precision {step.precision}{extras}.")
+    extras = {"compiled": step.compiles, "CUDA graph": step.replays, f"{world_size()} ranks": world_size() > 1}
+    device = f"device {machine.device} ({describe(machine.device)})"
+    facts = [f"Engine {engines.training.name}", device, f"precision {machine.precision}"]
+    say(", ".join(facts + [extra for extra, applies in extras.items() if applies]) + ".")
+    if len(selection.labeled) == len(selection.pool) and step.method.views.labeled and step.method.views.unlabeled:
+        say("Every image in the pool is labeled. To learn from a few labels, add --labels-per-class N.")
     if selection.split == "holdout":
         say(f"With no val or test split, {len(selection.evaluation):,} labeled images are held out to score on.")
     elif not selection.split:

@@ -12,19 +12,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from filelock import FileLock
 
 from fastssl.errors import UserError, unknown
 from fastssl.pipelines import synthetic
 from fastssl.pipelines.store.shards import is_packed
-from fastssl.recipes import dump, resolve
+from fastssl.recipes import resolve
 from fastssl.recipes.config import Config
+from fastssl.recipes.files import dump
 from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike, cache_folder, write_json
-from fastssl.runtime.hardware import choose_precision, describe
+from fastssl.runtime.hardware import describe, host_threads
 from fastssl.tools.api.pack import pack
-from fastssl.tools.api.wiring import Setup
+from fastssl.tools.assembly.build import build_engines
+from fastssl.tools.assembly.setup import set_up
 from fastssl.tools.bench.summary import draw, verdict
 
 PARTS = ("both", "model", "pipeline", "plain", "usb", "pairs", "usb-pairs", "methods")
@@ -38,6 +39,7 @@ def bench(
     parts: Sequence[str] | None = None,
     seconds: float = 10,
     trace: bool = False,
+    imports: Sequence[str] = (),
     **settings: Any,
 ) -> dict[str, Any]:
     has_usb = find_spec("semilearn") is not None
@@ -51,29 +53,32 @@ def bench(
     if out and Path(out, "bench.json").exists():
         raise UserError(f"{out} holds a benchmark already. Give another --out.")
     settings = {"labels_per_class": None, "labeled_list": None, "holdout": 0} | settings
-    setup = Setup.resolve(recipe, settings | {"data": str(data or _generated(resolve(recipe, settings)[0]))})
+    setup = set_up(recipe, data or _generated(resolve(recipe, settings)[0]), settings)
     config = setup.config
     result: dict[str, Any] = {
         "recipe": str(recipe),
         "method": config.method["name"],
         "data": config.data if data else "generated",
-        "engine": setup.engine_name,
-        "device": setup.device.type,
-        "hardware": describe(setup.device),
-        "precision": choose_precision(config.precision, setup.device),
+        "engine": build_engines(setup).training.name,
+        "device": setup.machine.device.type,
+        "hardware": describe(setup.machine.device),
+        "precision": setup.machine.precision,
         "versions": {name: found.version for name in VERSIONS for found in metadata.distributions(name=name)},
         "config": config.model_dump(mode="json"),
         "parts": {},
     }
     skipped = {"usb": not has_usb, "usb-pairs": not has_usb, "plain": result["method"] not in ("fixmatch", "flexmatch")}
-    cores = torch.get_num_threads()
+    cores = host_threads(setup.machine.device)
     for part in parts or [part for part in PARTS if not skipped.get(part)]:
         say(f"Timing {part} ...")
-        job = {"part": part, "seconds": seconds, "trace": str(Path(out, "trace.json")) if trace and out else None}
+        job: dict[str, Any] = {
+            "part": part,
+            "seconds": seconds,
+            "trace": str(Path(out, "trace.json")) if trace and out else None,
+        }
+        job["imports"] = list(imports)
         # A baseline gets its best worker count. On a CPU, workers take cores from the model.
-        counts = (
-            ([cores // 2, cores] if setup.device.type == "cuda" else [0, cores]) if part in ("plain", "usb") else [0]
-        )
+        counts = [cores // 2 if setup.machine.device.type == "cuda" else 0, cores] if part in ("plain", "usb") else [0]
         trials = [_in_own_process(config, job | {"workers": workers}) for workers in counts]
         result["parts"][part] = max(trials, key=lambda trial: trial.get("steps_per_second", 0))
         result["verdict"] = verdict(result)

@@ -1,4 +1,4 @@
-"""What fastssl is measured against: USB itself, and a plain PyTorch loop with the usual tricks."""
+"""What fastssl is measured against: USB itself, and a PyTorch loop with the usual tricks."""
 
 import inspect
 import io
@@ -18,8 +18,9 @@ from torchvision import transforms
 from fastssl.networks import Network
 from fastssl.pipelines.policy import CUTOUT_FILL, RANGES, Policy
 from fastssl.pipelines.reference import PILLOW_OPS
-from fastssl.runtime.hardware import AUTOCAST, choose_precision
-from fastssl.tools.api.wiring import Setup
+from fastssl.runtime.hardware import AUTOCAST
+from fastssl.tools.assembly.build import build_network
+from fastssl.tools.assembly.setup import Setup
 
 Loop = tuple[Callable[[Any], object], Iterator[Any]]  # a step, and what it takes
 USB_NETWORKS = {"wrn_28_2": "wrn_28_2", "wrn_28_8": "wrn_28_8", "wrn_37_2": "wrn_var_37_2", "resnet50": "resnet50"}
@@ -31,7 +32,7 @@ class Images:
 
     def __init__(self, setup: Setup) -> None:
         self.data, self.ids = setup.data, setup.selection.pool
-        small = setup.config.augment.style == "shift" and len(self.ids) <= IN_MEMORY
+        small = setup.settings.policy().fixed_crop and len(self.ids) <= IN_MEMORY
         self.arrays = [np.asarray(self._decode(place)) for place in range(len(self))] if small else None
 
     def __len__(self) -> int:
@@ -47,7 +48,7 @@ class Images:
 
 def _transforms(policy: Policy, strong: list[Any], resize: Any, random_crop: list[Any]) -> tuple[Any, Any]:
     size, augment = policy.size, policy.augment
-    if augment.style == "shift":
+    if policy.fixed_crop:
         crop = transforms.RandomCrop(size, padding=int(size * augment.shift), padding_mode="reflect")
         weak_crop = random_crop = [transforms.Resize(size), crop]
     else:
@@ -60,13 +61,15 @@ def _transforms(policy: Policy, strong: list[Any], resize: Any, random_crop: lis
 def _batches(setup: Setup, labeled: Dataset, unlabeled: Dataset, workers: int) -> Iterator[Any]:
     def loader(data: Any, batch: int, workers: int) -> DataLoader:
         sampler = RandomSampler(data, num_samples=2**40)
-        return DataLoader(data, batch, sampler=sampler, num_workers=workers, pin_memory=setup.device.type == "cuda")
+        return DataLoader(
+            data, batch, sampler=sampler, num_workers=workers, pin_memory=setup.machine.device.type == "cuda"
+        )
 
-    size = setup.config.batch_size
-    return zip(loader(labeled, size, workers // 2), loader(unlabeled, size * setup.config.unlabeled_ratio, workers))
+    size = setup.settings.batch_size
+    return zip(loader(labeled, size, workers // 2), loader(unlabeled, size * setup.settings.unlabeled_ratio, workers))
 
 
-class PlainViews(Dataset):
+class PillowViews(Dataset):
     def __init__(self, images: Images, labels: np.ndarray, policy: Policy, with_strong: bool) -> None:
         self.images, self.labels, self.policy = images, labels, policy
         resize, crop = (
@@ -90,30 +93,35 @@ class PlainViews(Dataset):
         return image
 
 
-def plain(setup: Setup, workers: int) -> Loop:
-    """DataLoader, one joint pass, mixed precision, channels-last, a fused optimizer, and compiled on a GPU."""
-    config, device, classes = setup.config, setup.device, len(setup.data.classes)
+def tuned_loop(setup: Setup, workers: int) -> Loop:
+    """DataLoader, a no-gradient weak pass, mixed precision, channels-last, a fused optimizer; compiled on a GPU."""
+    config, device, classes = setup.settings, setup.machine.device, len(setup.data.classes)
     if config.method["name"] not in ("fixmatch", "flexmatch"):
-        raise ValueError("the plain loop runs fixmatch and flexmatch only")
-    model = setup.network(pretrained=False).to(device)
+        raise ValueError("the tuned loop runs fixmatch and flexmatch only")
+    model = build_network(setup).to(device)
     ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(config.ema_decay))
-    forward = torch.compile(model, mode="reduce-overhead") if device.type == "cuda" or config.compile is True else model
+    forward = torch.compile(model, mode="reduce-overhead") if setup.machine.compile else model
     if config.optimizer == "sgd":
         optimizer: Any = torch.optim.SGD(model.parameters(), config.lr, config.momentum, nesterov=True, fused=True)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), config.lr, fused=True)
-    dtype = AUTOCAST.get(choose_precision(config.precision, device))
+    dtype = AUTOCAST.get(setup.machine.precision)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     latest, tau = torch.full((len(setup.selection.pool),), classes, device=device), config.method["threshold"]
+
+    def logits(images: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            return forward(images.contiguous(memory_format=torch.channels_last)).float()
 
     def step(batch: Any) -> None:
         (_, labels, labeled), (ids, _, weak, strong) = (
             [t.to(device, non_blocking=True) for t in part] for part in batch
         )
-        with torch.autocast(device.type, dtype, enabled=dtype is not None):
-            logits = forward(torch.cat([labeled, weak, strong]).contiguous(memory_format=torch.channels_last)).float()
-        on_labeled, on_weak, on_strong = logits.split([len(labeled), len(weak), len(strong)])
-        confidence, guess = on_weak.detach().softmax(dim=1).max(dim=1)
+        if device.type == "cuda":
+            torch.compiler.cudagraph_mark_step_begin()
+        with torch.no_grad():
+            confidence, guess = logits(weak).softmax(dim=1).max(dim=1)
+        on_labeled, on_strong = logits(torch.cat([labeled, strong])).split([len(labeled), len(strong)])
         threshold = tau
         if config.method["curriculum"]:
             counts = latest.bincount(minlength=classes + 1)
@@ -128,7 +136,7 @@ def plain(setup: Setup, workers: int) -> Loop:
         ema.update_parameters(model)
 
     images, policy = Images(setup), config.policy()
-    labeled, unlabeled = (PlainViews(images, _any_labels(setup), policy, strong) for strong in (False, True))
+    labeled, unlabeled = (PillowViews(images, _any_labels(setup), policy, strong) for strong in (False, True))
     return step, _batches(setup, labeled, unlabeled, workers)
 
 
@@ -141,7 +149,7 @@ def _usb_data(setup: Setup, algorithm: str) -> tuple[Dataset, Dataset]:
     from semilearn import BasicDataset
     from semilearn.datasets.augmentation import RandAugment, RandomResizedCropAndInterpolation
 
-    policy, images = setup.config.policy(), Images(setup)
+    policy, images = setup.settings.policy(), Images(setup)
     resize = transforms.Resize([int(policy.size / policy.crop_share)] * 2)
     crop = RandomResizedCropAndInterpolation((policy.size, policy.size))
     weak, strong = _transforms(policy, [RandAugment(policy.augment.count, 10)], resize, [resize, crop])
@@ -152,7 +160,7 @@ def _usb_data(setup: Setup, algorithm: str) -> tuple[Dataset, Dataset]:
 class AsUSBNetwork(torch.nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.network = network.to(memory_format=torch.contiguous_format)
+        self.network = network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
     def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
         logits = self.network(images)
@@ -163,7 +171,7 @@ def usb(setup: Setup, workers: int) -> Loop:
     """USB's own data set, network, train step and update hooks. Its Trainer, which only calls these, needs CUDA."""
     import semilearn
 
-    config, device = setup.config, setup.device
+    config, device = setup.settings, setup.machine.device
     torch.backends.cudnn.benchmark = True
     name = config.method["name"].replace("-", "")
     options = {
@@ -184,7 +192,7 @@ def usb(setup: Setup, workers: int) -> Loop:
     if config.model in USB_NETWORKS:
         builder = semilearn.get_net_builder(USB_NETWORKS[config.model], from_name=False)
     else:
-        builder = lambda **_: AsUSBNetwork(setup.network(pretrained=False))  # noqa: E731
+        builder = lambda **_: AsUSBNetwork(build_network(setup))  # noqa: E731
     algorithm = semilearn.get_algorithm(semilearn.get_config(options), builder, None, None)
     algorithm.model.to(device).train()
     algorithm.ema_model.to(device)
@@ -203,5 +211,5 @@ def usb(setup: Setup, workers: int) -> Loop:
 
 def usb_pairs(setup: Setup, workers: int) -> Loop:
     _, data = _usb_data(setup, "flexmatch")
-    batches = DataLoader(data, setup.config.batch_size * setup.config.unlabeled_ratio, shuffle=True, drop_last=True)
+    batches = DataLoader(data, setup.settings.batch_size * setup.settings.unlabeled_ratio, shuffle=True, drop_last=True)
     return lambda _: None, itertools.chain.from_iterable(itertools.repeat(batches))

@@ -65,7 +65,7 @@ def _works(classes: int, pool: int, device: torch.device) -> Iterator[tuple[str,
 
     def match(probs: Tensor, ids: Tensor) -> None:
         method.templates.push(features, ids % classes)
-        method.gate(method.templates(features), ids)
+        method.gate(method.templates(features).similarities, ids)
 
     def information(probs: Tensor, ids: Tensor) -> None:
         mutual_information([probs.clone().requires_grad_() for _ in range(3)]).backward()

@@ -12,7 +12,7 @@ TITLES = {
     "pipeline": "pipeline alone",
     "model": "model on a cached batch",
     "both": "fastssl, end to end",
-    "plain": "tuned plain PyTorch",
+    "plain": "tuned PyTorch loop",
     "usb": "USB",
 }
 
@@ -96,6 +96,7 @@ def as_text(result: Result) -> str:
             for c in costs
         ]
         blocks.append(table(["own work for 128 + 128 images", "classes", "pool", "ms a step", "state (MB)"], rows))
+    blocks += parts.get("both", {}).get("fallbacks", [])
     blocks += [f"{part} failed: {found['error']}" for part, found in parts.items() if "error" in found]
     return "\n\n".join(filter(None, blocks))
 

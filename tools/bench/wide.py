@@ -22,8 +22,9 @@ from fastssl.methods import METHODS
 from fastssl.pipelines.synthetic import encode, picture
 from fastssl.runtime.console import table
 from fastssl.tools.api.inspect import inspect
-from fastssl.tools.api.wiring import Setup
-from fastssl.training.step import make_accelerator
+from fastssl.tools.assembly.build import build_engines, build_loader, build_step
+from fastssl.tools.assembly.setup import set_up
+from fastssl.training.accelerator import own_accelerator
 
 SOURCES = {32: ((32, 32), "PNG"), 96: ((96, 96), "PNG"), 224: ((500, 375), "JPEG")}
 IMAGES = 500
@@ -69,16 +70,17 @@ def timings(size: int) -> dict[str, str]:
             f"{1000 / steps * seconds(partial(all, itertools.islice(batches, steps))):.1f}"
         )
     for method in METHODS:
-        setup = Setup.resolve(
-            "tiny", settings | {"data": "data", "method": method, "batch_size": 4, "unlabeled_ratio": 4}
-        )
-        step = setup.step(make_accelerator(setup.config))
-        (batch,) = setup.loader()(100, Stage(101, step.method.views))
-        found[f"{method} (ms a step)"] = f"{1000 * min(seconds(partial(step, 100, *batch)) for _ in range(3)):.0f}"
+        setup = set_up("tiny", "data", settings | {"method": method, "batch_size": 4, "unlabeled_ratio": 4})
+        with own_accelerator(setup.machine) as accelerator:
+            step = build_step(setup, accelerator)
+            (batch,) = build_loader(setup, build_engines(setup).training)(100, Stage(101, step.method.views))
+            fastest = min(seconds(partial(step, 100, *batch)) for _ in range(3))
+        found[f"{method} (ms a step)"] = f"{1000 * fastest:.0f}"
     return found
 
 
 if __name__ == "__main__":
+    fastssl.tune_process()
     columns = []
     for size in SOURCES:
         with tempfile.TemporaryDirectory() as scratch:

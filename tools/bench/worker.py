@@ -8,82 +8,94 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastssl.batch import Stage, Views
 from fastssl.pipelines.loader import Loader
+from fastssl.runtime.allocator import tune_process
 from fastssl.runtime.files import write_json
-from fastssl.runtime.hardware import AUTOCAST, tune
-from fastssl.tools.api.wiring import Setup
+from fastssl.runtime.hardware import AUTOCAST, Machine, synchronize
+from fastssl.runtime.imports import import_users
+from fastssl.runtime.process import as_guest, own_compile_cache
+from fastssl.tools.assembly.build import build_engines, build_loader, build_step
+from fastssl.tools.assembly.setup import Setup, set_up
 from fastssl.tools.bench import baselines
 from fastssl.tools.bench.method_costs import method_costs
 from fastssl.tools.bench.timing import measure
-from fastssl.training.step import TrainStep, make_accelerator
+from fastssl.training.accelerator import own_accelerator
+from fastssl.training.selfcheck import CheckedStep
+from fastssl.training.step import TrainStep
 
 MOST_TO_FILL = 200_000
+BASELINES = {"plain": baselines.tuned_loop, "usb": baselines.usb, "usb-pairs": baselines.usb_pairs}
 
 
 def run(setup: Setup, part: str, seconds: float, workers: int, trace: str | None) -> dict[str, Any]:
+    device = setup.machine.device
     if part.endswith("pairs") and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     if not part.startswith("usb"):
-        tune(setup.device)
-    if part == "methods":
-        return {"costs": method_costs(setup.device, seconds / 20)}
-    if part in ("plain", "usb", "usb-pairs"):
-        step_and_batches = {"plain": baselines.plain, "usb": baselines.usb, "usb-pairs": baselines.usb_pairs}[part]
-        return measure(*step_and_batches(setup, workers), setup.device, seconds) | {"workers": workers}
+        tune_process()
+    with as_guest(device), own_compile_cache():
+        if part == "methods":
+            return {"costs": method_costs(device, seconds / 20)}
+        if part in BASELINES:
+            return measure(*BASELINES[part](setup, workers), device, seconds) | {"workers": workers}
+        if part == "pairs":
+            return measure(lambda _: None, _endless(_filled(setup), 0, Views((), ("weak", "strong"))), device, seconds)
+        with own_accelerator(setup.machine) as accelerator:
+            return _time_ours(setup, build_step(setup, accelerator), part, seconds, trace)
 
+
+def _time_ours(setup: Setup, step: TrainStep, part: str, seconds: float, trace: str | None) -> dict[str, Any]:
     # From the middle of the run, where every part of a method is at work.
-    loader, middle = _filled(setup), int(setup.config.steps) // 2
-    if part == "pairs":
-        return measure(lambda _: None, _endless(loader, 0, Views((), ("weak", "strong"))), setup.device, seconds)
-    step = setup.step(make_accelerator(setup.config), fresh=False)
-    batches = _endless(loader, middle, step.method.stage(middle).views)
+    middle, device, checked = setup.settings.steps // 2, setup.machine.device, CheckedStep(step)
+    batches = _endless(_filled(setup), middle, step.method.stage(middle).views)
     if part == "pipeline":
-        return measure(lambda _: None, batches, setup.device, seconds)
+        return measure(lambda _: None, batches, device, seconds)
     if part == "model":
         batches = itertools.repeat(next(batches))
-    result = measure(lambda batch: step(middle, *batch), batches, setup.device, seconds)
+    result = measure(lambda batch: checked(middle, *batch), batches, device, seconds)
     if trace and part == "both":
         with torch.profiler.profile() as profiler:
             for batch in itertools.islice(batches, 3):
-                step(middle, *batch)
+                checked(middle, *batch)
         Path(trace).parent.mkdir(parents=True, exist_ok=True)
         profiler.export_chrome_trace(trace)
-    flops = _flops(step, next(batches)[0])
-    return result | {"flops_per_step": flops, "mfu": flops * result["steps_per_second"] / _peak_flops(step)}
+    with FlopCounterMode(display=False) as counter:
+        step(middle, *next(batches), plain=True)
+    flops = counter.get_total_flops()
+    mfu = flops * result["steps_per_second"] / _peak_flops(setup.machine)
+    return result | {"flops_per_step": flops, "mfu": mfu, "fallbacks": checked.fallbacks}
 
 
 def _filled(setup: Setup) -> Loader:
-    """A loader as it is after its first pass, when an engine that holds the decoded set has it all."""
-    loader, pool = setup.loader(), setup.selection.pool
-    if loader.engine.holds and len(pool) <= MOST_TO_FILL:
-        for ids in np.array_split(pool, len(pool) // 1000 + 1):
-            loader.engine.render(ids, setup.data.read(ids), [loader.policy.plan("plain", setup.data.sizes(ids))])
+    """A loader as it is after its first pass, when a cache of decoded images has them all."""
+    loader, pool = build_loader(setup, build_engines(setup).training), setup.selection.pool
+    renderer = loader.renderer(loader.shape_at(loader.steps // 2)[0])
+    if renderer.cache and len(pool) <= MOST_TO_FILL:
+        for _ in renderer.plain_views(pool, "Decoding"):
+            pass
+        synchronize(setup.machine.device)  # the loader goes on from another stream
     return loader
 
 
 def _endless(loader: Loader, start: int, views: Views) -> Iterator[Any]:
+    """Of one shape."""
     while True:
-        yield from loader(start, Stage(loader.steps, views))
+        yield from loader(start, Stage(loader.phase_end(start), views))
 
 
-def _flops(step: TrainStep, batch: Any) -> int:
-    with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
-        step.learner(batch, step.progress).total.backward()
-    return counter.get_total_flops()
-
-
-def _peak_flops(step: TrainStep) -> float:
+def _peak_flops(machine: Machine) -> float:
     """What a large matrix product reaches here, at this precision."""
-    side = 8192 if step.device.type == "cuda" else 2048
-    matrix = torch.randn(side, side, device=step.device, dtype=AUTOCAST.get(step.precision))
-    return 2 * side**3 * measure(lambda m: m @ m, itertools.repeat(matrix), step.device, 0.5)["fastest"]
+    side = 8192 if machine.device.type == "cuda" else 2048
+    matrix = torch.randn(side, side, device=machine.device, dtype=AUTOCAST.get(machine.precision))
+    return 2 * side**3 * measure(lambda m: m @ m, itertools.repeat(matrix), machine.device, 0.5)["fastest"]
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    write_json(folder / "result.json", run(Setup.resolve(folder / "config.yaml", {}), **json.loads(sys.argv[2])))
+    folder, job = Path(sys.argv[1]), json.loads(sys.argv[2])
+    for module in job.pop("imports"):
+        import_users(module)
+    write_json(folder / "result.json", run(set_up(folder / "config.yaml", None, {}), **job))

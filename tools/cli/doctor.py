@@ -1,28 +1,27 @@
-"""`doctor`: try each part on this machine, and name the fix for what fails."""
+"""`doctor`: try each part on this machine. It names a fix only where it has found the cause."""
 
 import platform
 import shutil
+import subprocess
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
-import numpy as np
+from fastssl.errors import UserError
 
-from fastssl.pipelines.synthetic import encode, picture
+if TYPE_CHECKING:  # whether torch loads is one of the checks
+    import torch
 
-PACKAGES = ["fastssl", "torch", "torchvision", "timm", "accelerate", "numpy", "pillow"]
 DALI_BUILDS = ["nvidia-dali-cuda130", "nvidia-dali-cuda120"]
-MEAN_DIFFERENCE = 3  # levels of 255; decoders and filters round differently, and a wrong op is off by tens
+PACKAGES = ["fastssl", "torch", "torchvision", "timm", "accelerate", "numpy", "pillow", *DALI_BUILDS]
 
 
 def doctor() -> bool:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    versions = {
-        name: found[0].version for name in PACKAGES + DALI_BUILDS if (found := list(metadata.distributions(name=name)))
-    }
+    versions = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
     print(", ".join(f"{name} {version}" for name, version in versions.items()))
-    if not _check("imports", _imports, "Install torch and torchvision together, as a pair that matches."):
+    if not _check("imports", _imports):
         return False
 
     from fastssl.pipelines.engines import why_no_dali
@@ -30,66 +29,87 @@ def doctor() -> bool:
 
     device = choose_device()
     print(f"Device: {device} ({describe(device)}), precision {choose_precision('auto', device)}")
-    passed = [
-        _check("GPU", partial(_gpu, device), "Install the torch build for your driver's CUDA version."),
-        _check("torch engine", partial(_engine, "torch", device), "Reinstall torchvision to match torch."),
-    ]
-    if obstacle := why_no_dali(device):
+    passed = [_check("GPU", partial(_gpu, device)), _check("torch engine", partial(_engine, "torch", device))]
+    if all(build in versions for build in DALI_BUILDS):
+        passed.append(_check("dali engine", _two_dalis))
+    elif obstacle := why_no_dali(device):
         print(f"--   dali engine: {obstacle}. The torch engine takes its place.")
     else:
-        fix = "Keep only {} or, for drivers before 580, only {}. Or use --engine torch.".format(*DALI_BUILDS)
-        passed.append(_check("dali engine", partial(_engine, "dali", device), fix))
+        passed.append(_check("dali engine", partial(_engine, "dali", device)))
     if device.type == "cuda":
-        passed.append(
-            _check("compiler", partial(_compiler, device), "Install a C compiler, or train with compile=false.")
-        )
+        passed.append(_check("compiler", partial(_compiler, device)))
     return all(passed)
 
 
-def _check(name: str, trial: Callable[[], str], fix: str) -> bool:
+def _check(name: str, trial: Callable[[], str]) -> bool:
+    """A trial that knows what is wrong raises a UserError, which holds the fix."""
     try:
         print(f"ok   {name}: {trial()}")
+        return True
+    except UserError as error:
+        print(f"FAIL {name}: {error}")
     except Exception as error:  # whatever it is, it is the finding
-        print(f"FAIL {name}: {' '.join(str(error).split())[:400]}\n     Fix: {fix}")
-        return False
-    return True
+        print(f"FAIL {name}: {type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        print("     The cause is not known. Please report this output.")
+    return False
 
 
 def _imports() -> str:
-    import fastssl.tools.api.train  # noqa: F401
-
+    try:
+        import fastssl.tools.api.train  # noqa: F401
+    except ModuleNotFoundError as error:
+        raise UserError(f"{error.name} is not installed. In the fastssl checkout, run pip install .") from error
+    except RuntimeError as error:
+        if "operator torchvision::" not in str(error):
+            raise
+        raise UserError("torchvision was built for another torch. Install the two together.") from error
     return "torch, torchvision, timm and accelerate load"
 
 
-def _gpu(device: Any) -> str:
-    if device.type != "cuda" and shutil.which("nvidia-smi"):
-        raise RuntimeError("an NVIDIA driver is installed, but torch finds no GPU")
-    return "in use" if device.type == "cuda" else "none, so training runs on the CPU"
-
-
-def _engine(name: Any, device: Any) -> str:
-    from fastssl.pipelines import reference
-    from fastssl.pipelines.engines import make_engine
-    from fastssl.pipelines.policy import OPS, Augment, Policy
-
-    random, worst = np.random.default_rng(0), 0.0
-    for augment, size, source in ((Augment(count=1), 32, (32, 32)), (Augment(style="crop", count=1), 96, (200, 150))):
-        encoded = [encode(picture(random, source, grain=2), "JPEG" if op % 2 else "PNG") for op in range(len(OPS))]
-        policy = Policy(augment, size, (0.5, 0.4, 0.3), (0.2, 0.25, 0.3))
-        draws = random.random((len(OPS), policy.draws))
-        draws[:, 8] = (np.arange(len(OPS)) + 0.5) / len(OPS)  # one image for each op
-        plans = [policy.plan(view, np.array([source] * len(OPS)), draws) for view in ("plain", "weak", "strong")]
-        engine = make_engine(name, policy, device)
-        for plan, view in zip(plans, engine.render(np.arange(len(OPS)), dict(enumerate(encoded)), plans)):
-            gaps = np.abs(engine.pixels(view).astype(int) - reference.render(encoded, plan, size))
-            worst = max(worst, gaps.mean(axis=(1, 2, 3)).max())
-    if worst > MEAN_DIFFERENCE:
-        raise RuntimeError(f"an image is {worst:.1f} levels from Pillow's on average")
-    return f"every op agrees with Pillow, within {worst:.2f} of 255 levels on average"
-
-
-def _compiler(device: Any) -> str:
+def _gpu(device: "torch.device") -> str:
     import torch
 
+    from fastssl.runtime.hardware import why_unusable
+
+    if device.type == "cuda":
+        return "in use"
+    if torch.cuda.is_available():
+        card, builds = "sm_{}{}".format(*torch.cuda.get_device_capability()), torch.cuda.get_arch_list()
+        if card not in builds:
+            raise UserError(f"The card is {card}, and this torch is built for {', '.join(builds)}. Install another.")
+        raise RuntimeError(why_unusable(torch.device("cuda", 0)))
+    if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode:
+        return "none, so training runs on the CPU"
+    if not torch.version.cuda:
+        raise UserError("There is a GPU, but this torch is built without CUDA. Install a CUDA build.")
+    torch.cuda.init()  # its error says why
+    raise RuntimeError("the driver lists a GPU, but torch finds none")
+
+
+def _two_dalis() -> str:
+    builds = "{} or, for drivers before 580, {}".format(*DALI_BUILDS)
+    raise UserError(f"Two builds of DALI have overwritten each other. Remove both, then install {builds}.")
+
+
+def _engine(name: Literal["dali", "torch"], device: "torch.device") -> str:
+    from fastssl.pipelines.engines import EngineChoice
+    from fastssl.pipelines.policy import Augment, Policy
+    from fastssl.pipelines.selfcheck import MEAN_DIFFERENCE, largest_gap
+
+    mean, std = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3)
+    policies = [Policy(Augment(), 32, mean, std), Policy(Augment(style="crop"), 96, mean, std)]
+    gap = max(largest_gap(EngineChoice(name, device).make(policy)) for policy in policies)
+    if gap > MEAN_DIFFERENCE:
+        raise RuntimeError(f"a view is {gap:.1f} levels from Pillow's on average")
+    return f"every op agrees with Pillow, within {gap:.2f} of 255 levels on average"
+
+
+def _compiler(device: "torch.device") -> str:
+    import torch
+
+    from fastssl.runtime.hardware import why_no_compiler
+
+    if obstacle := why_no_compiler(device):
+        raise UserError(f"Steps are not compiled, because {obstacle}. Install it.")
     torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device)).cpu()
     return "torch.compile works"

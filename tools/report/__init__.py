@@ -1,6 +1,7 @@
 """`report`: one HTML page that needs no network and no script."""
 
 import base64
+import html
 import io
 import os
 from collections.abc import Sequence
@@ -9,14 +10,16 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import torch
 from PIL import Image
 
 from fastssl.errors import UserError
-from fastssl.recipes import dump, read_config
+from fastssl.recipes.files import dump, read_config
 from fastssl.runs.folder import Run
 from fastssl.runs.metrics import read_records
 from fastssl.runtime.console import duration
 from fastssl.runtime.files import PathLike, write_atomic
+from fastssl.runtime.process import as_guest
 from fastssl.tools.report import charts
 from fastssl.tools.report.probe import Probe, probe
 
@@ -24,8 +27,22 @@ MARK = b'<meta name="generator" content="fastssl">'
 THUMBNAIL = 96
 
 
+class Page(type(Path())):  # type: ignore[misc]  # before Python 3.12, Path itself cannot be subclassed
+    """The path of a report. A notebook shows the page."""
+
+    def _repr_html_(self) -> str | None:
+        if not self.is_file() or MARK not in (page := self.read_bytes())[:1000]:
+            return None  # a path made from this one
+        return f'<iframe sandbox srcdoc="{html.escape(page.decode())}" width="100%" height="800"></iframe>'
+
+
 def report(runs: PathLike | Sequence[PathLike], out: PathLike | None = None) -> Path:
     """Write the page, by default as `report.html` in the first run, and return its path. Runs may be unfinished."""
+    with as_guest(torch.device("cpu")):  # scikit-learn sets variables as it is imported
+        return Page(_write(runs, out))
+
+
+def _write(runs: PathLike | Sequence[PathLike], out: PathLike | None) -> Path:
     folders = [Run(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     path = Path(out).expanduser() if out else folders[0].folder / "report.html"
     if path.exists() and (path.is_dir() or MARK not in path.read_bytes()[:1000]):

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib import colormaps
 
+from fastssl.features.means import class_means
 from fastssl.runs.metrics import Record
 from fastssl.tools.plotting import chart
 from fastssl.tools.report.probe import SHOWN_CLASSES, Probe
@@ -50,7 +52,10 @@ def _legend(axes: Any, handles: list[Any], names: list[str]) -> None:
 
 def curves(runs: dict[str, list[Record]]) -> Charts:
     charts: Charts = {}
-    for key, title in CURVES.items():
+    own = sorted(
+        {key for records in runs.values() for record in records for key in record if key.startswith("method.")}
+    )
+    for key, title in (CURVES | {key: f"The method's {key.removeprefix('method.')}" for key in own}).items():
         series = [(number, name, *_series(records, key)) for number, (name, records) in enumerate(runs.items())]
         if series := [one for one in series if len(one[2])]:
             with _chart(charts, title) as axes:
@@ -129,8 +134,10 @@ def features(seen: Probe, classes: list[str]) -> Charts:
     charts: Charts = {}
     images = seen.pool if len(seen.pool.ids) else seen.labeled
     present = np.unique(seen.labeled.truth)
-    templates = [seen.labeled.features[seen.labeled.truth == label].mean(axis=0) for label in present]
-    points = np.vstack([images.features, *templates])
+    templates = class_means(
+        torch.from_numpy(seen.labeled.features), torch.from_numpy(seen.labeled.truth).long(), len(classes)
+    )
+    points = np.vstack([images.features, templates.numpy()[present]])
     if len(points) < 5 or points.std(axis=0).max() < 1e-9:
         return charts
     flat = TSNE(perplexity=min(30, len(points) / 4), metric="cosine", max_iter=500, random_state=0).fit_transform(

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
+from fastssl.features.embedding import joined
 from fastssl.pipelines.selection import select
 from fastssl.pipelines.store.shards import PackedData
 from fastssl.runs.folder import Run
-from fastssl.tools.api.trained import Trained
+from fastssl.tools.api.load import load
 
 PIXELS = {"cpu": 2**24, "cuda": 2**32}  # bounds the evaluation sample, so that a report takes a minute at most
 POOL_IMAGES, SHOWN_CLASSES, PER_TEMPLATE, PER_ROW = 600, 20, 10, 10
@@ -51,16 +51,16 @@ class Probe:
 
 
 def probe(run: Run) -> Probe:
-    model = Trained(run.folder)
+    model = load(run.folder)
     data = model.own_data()
-    selection, random = select(data, model.config), np.random.default_rng(0)
+    selection, random = select(data, model.settings), np.random.default_rng(0)
 
     def see(ids: np.ndarray) -> Seen:
-        parts = [(*output.logits.softmax(dim=1).max(dim=1), output.features) for output in model.outputs(data, ids)]
-        columns = [torch.cat(part).cpu().numpy() for part in zip(*parts)] or [np.empty(0), ids, np.empty((0, 1))]
-        return Seen(ids, data.labels[ids], columns[1], columns[0], columns[2])
+        logits, features = joined(model.outputs(data, ids, f"Looking at {run.folder}"))
+        confidence, predicted = logits.softmax(dim=1).max(dim=1)
+        return Seen(ids, data.labels[ids], predicted.numpy(), confidence.numpy(), features.numpy())
 
-    limit = max(500, PIXELS[model.device.type] // int(model.config.image_size) ** 2)
+    limit = max(500, PIXELS[model.device.type] // model.settings.image_size**2)
     pool = see(random.permutation(np.delete(selection.pool, selection.labeled))[:POOL_IMAGES])
     popular = np.argsort(-np.bincount(pool.predicted, minlength=len(model.classes)), kind="stable")
     shown = np.sort(popular[:SHOWN_CLASSES])

@@ -1,0 +1,30 @@
+"""The signals that ask a process to stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from fastssl.errors import Stopped
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
+
+
+@contextmanager
+def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Within the block, a stop signal calls `handle` with its number."""
+    previous = {}
+    for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
+            previous[number] = signal.signal(number, lambda number, _: handle(number))
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def stop_now(number: int) -> None:
+    """As an exception, so that workers are ended and partial files removed on the way out."""
+    raise Stopped(f"Stopped by {signal.Signals(number).name}.", number)

@@ -1,0 +1,35 @@
+"""What every engine does."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastssl.pipelines.policy import Crop, Plan, Policy
+
+DECODED_PIXELS = 2**27  # about this many at once, so that a batch of camera files cannot fill the memory
+
+
+class Engine:
+    def __init__(self, policy: Policy, device: torch.device) -> None:
+        self.policy, self.device = policy, device
+
+    def render(self, encoded: Sequence[bytes], plans: Sequence[Plan]) -> list[Tensor]:
+        """For each plan, a normalised float32 channels-last (n, 3, size, size) tensor on the device."""
+        raise NotImplementedError
+
+    def pixels(self, view: Tensor) -> np.ndarray:
+        """A view as (n, size, size, 3) bytes again, to look at."""
+        scaled = (view.permute(0, 2, 3, 1).cpu().numpy() * self.policy.std + self.policy.mean) * 255
+        return np.rint(scaled).clip(0, 255).astype(np.uint8)
+
+
+def source_pixels(crops: Sequence[Crop]) -> np.ndarray:
+    """For each image, about how many pixels are decoded."""
+    return np.max([crop.region[:, 2:] for crop in crops], axis=0).prod(axis=1)
+
+
+def split_by_pixels(pixels: np.ndarray, budget: int = DECODED_PIXELS) -> list[np.ndarray]:
+    """Runs of rows that each hold about `budget` pixels at most."""
+    return np.split(np.arange(len(pixels)), np.flatnonzero(np.diff(np.cumsum(pixels) // budget)) + 1)

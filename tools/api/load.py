@@ -1,0 +1,91 @@
+"""`load`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastssl.batch import Output
+from fastssl.errors import UserError, first_line
+from fastssl.features.embedding import embed
+from fastssl.networks import Student
+from fastssl.networks.factory import create_network, survey
+from fastssl.pipelines.engines import EngineName, why_no_dali
+from fastssl.pipelines.images import Stored
+from fastssl.pipelines.renderer import Renderer
+from fastssl.pipelines.store.packing import open_data
+from fastssl.pipelines.store.shards import PackedData
+from fastssl.recipes.files import read_config
+from fastssl.runs.folder import Run
+from fastssl.runtime.files import PathLike
+from fastssl.runtime.hardware import DeviceName, choose_device, to_device
+from fastssl.runtime.process import as_guest
+from fastssl.tools.assembly.engines import choose_engines
+
+
+class Model:
+    """A run's network with its preprocessing, ready for images."""
+
+    def __init__(self, run: Run, module: nn.Module | None, engine: EngineName | None, device: torch.device) -> None:
+        self.run, self.card, self.device = run, run.card(), device
+        self.classes: list[str] = self.card["classes"]
+        config = read_config(run.config_path)
+        self.settings = config.resolved()
+        self.blueprint = self.settings.blueprint(len(self.classes), module)
+        network = create_network(self.blueprint)
+        weights, self.step = run.weights()
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError as error:
+            raise UserError(f"The weights in {run.folder} do not fit the network: {first_line(error)}") from error
+        self._student = Student(network, "fp32", survey(network, self.blueprint).ends_in_classifier)
+        self.network = network.to(device).eval()
+        # The run's own engine where it is to be had, so that scores repeat exactly.
+        engine = engine or ("auto" if config.engine == "dali" and why_no_dali(device) else config.engine)
+        self.engine = choose_engines(engine, self.settings.policy(), device).scoring.make(self.settings.policy())
+
+    def outputs(self, data: PackedData, ids: np.ndarray, label: str) -> Iterator[Output]:
+        """Batch by batch. `label` names the work in reports of progress."""
+        return embed(self._student, Renderer(data, self.engine, self.device).plain_views(ids, label))
+
+    def output_for(self, images: Sequence[Stored]) -> Output:
+        plan = self.engine.policy.plan("plain", np.array([(image.width, image.height) for image in images]))
+        (view,) = self.engine.render([image.data for image in images], [plan])
+        (output,) = embed(self._student, [to_device(view, self.device)])
+        return output
+
+    def labels_in(self, data: PackedData) -> np.ndarray:
+        """Each image's label as this model numbers it, by class name; -1 for none, or a class that it does not know."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        return np.array([numbers.get(name, -1) for name in data.classes] + [-1])[data.labels]
+
+    def own_data(self) -> PackedData:
+        data = open_data(self.settings.data or "", self.settings.labels)
+        if not self.is_own(data):
+            raise UserError(f"The images or labels in {self.settings.data} have changed since the run.")
+        return data
+
+    def is_own(self, data: PackedData) -> bool:
+        return data.manifest["fingerprint"] == self.card["data_fingerprint"]
+
+
+def load(
+    run: PathLike, *, model: nn.Module | None = None, engine: EngineName | None = None, device: DeviceName | None = None
+) -> Model:
+    """A run's model, to pass to `predict`, `evaluate` or `export` in the run's place as often as you like.
+
+    A run that was trained from an nn.Module needs one of that kind as `model`.
+    """
+    chosen = choose_device(device or "auto")
+    with as_guest(chosen):
+        return Model(Run(run), model, engine, chosen)
+
+
+def as_model(run: PathLike | Model, **options: Any) -> Model:
+    if not isinstance(run, Model):
+        return load(run, **options)
+    if given := [name for name, value in options.items() if value is not None]:
+        raise UserError(f"The model is loaded already. Give {given[0]} to fastssl.load.")
+    return run

@@ -1,0 +1,1 @@
+"""A run's parts, each put together from its settings."""

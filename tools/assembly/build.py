@@ -1,0 +1,55 @@
+"""A run's loader, network and step."""
+
+import torch
+from accelerate import Accelerator
+
+from fastssl.distributed import rank, world_size
+from fastssl.methods import Task
+from fastssl.networks import Network
+from fastssl.networks.factory import create_network, survey
+from fastssl.pipelines.engines import EngineChoice
+from fastssl.pipelines.loader import Loader, Share
+from fastssl.recipes import method_config
+from fastssl.runtime.console import say
+from fastssl.runtime.process import seed_generators
+from fastssl.tools.assembly.engines import Engines, choose_engines
+from fastssl.tools.assembly.setup import Setup
+from fastssl.tools.assembly.start import start_network
+from fastssl.training.step import TrainStep
+
+
+def build_engines(setup: Setup) -> Engines:
+    return choose_engines(setup.config.engine, setup.settings.policy(), setup.machine.device)
+
+
+def build_loader(setup: Setup, engine: EngineChoice) -> Loader:
+    settings, device = setup.settings, setup.machine.device
+    share = Share(rank(), world_size(), settings.accumulate)
+    return Loader(setup.data, setup.selection, settings, settings.policy(), engine, device, settings.steps, share)
+
+
+def build_network(setup: Setup, pretrained: bool = False) -> Network:
+    seed_generators(setup.settings.seed, setup.machine.device)
+    if pretrained and setup.module is None:
+        say(f"Loading the pretrained {setup.settings.model}; the first time, that is a download.")
+    return create_network(setup.blueprint, pretrained)
+
+
+def build_step(setup: Setup, accelerator: Accelerator, start_with: EngineChoice | None = None) -> TrainStep:
+    """`start_with` is the engine for a new run's first look at its data. Without one, the weights are left random."""
+    settings, selection = setup.settings, setup.selection
+    network = build_network(setup, pretrained=settings.pretrained and not settings.weights and start_with is not None)
+    found = survey(network, setup.blueprint)
+    task = Task(
+        classes=len(setup.data.classes),
+        features=found.features,
+        pool_size=len(selection.pool),
+        labeled=torch.from_numpy(selection.labeled),
+        labels=torch.from_numpy(selection.labels),
+        steps=settings.steps,
+        unlabeled_batch=settings.batch_size * settings.unlabeled_ratio,
+    )
+    if start_with:
+        start_network(setup, network, start_with)
+    method = setup.method(task, method_config(settings.method, setup.method))
+    return TrainStep(settings, setup.machine, accelerator, network, found.ends_in_classifier, method, settings.seed)

@@ -1,0 +1,31 @@
+"""Which engines make a run's views."""
+
+from typing import NamedTuple
+
+import torch
+
+from fastssl.pipelines.engines import EngineChoice, EngineName, choose_engine, choose_scoring_engine
+from fastssl.pipelines.policy import Policy
+from fastssl.pipelines.selfcheck import trusted_engine
+from fastssl.runtime.console import say
+
+
+class Engines(NamedTuple):
+    training: EngineChoice
+    scoring: EngineChoice
+    fallbacks: list[str]
+
+
+def choose_engines(name: EngineName, policy: Policy, device: torch.device) -> Engines:
+    """The tests hold both engines to Pillow on a CPU. On any other device they are checked here."""
+    chosen = choose_engine(name, policy, device)
+    if not needs_check(device):
+        return Engines(chosen, choose_scoring_engine(name, policy, device), [])
+    trusted, fallbacks = trusted_engine(chosen, policy)
+    for fallback in fallbacks:
+        say(fallback, any_rank=True)
+    return Engines(trusted, trusted, fallbacks)
+
+
+def needs_check(device: torch.device) -> bool:
+    return device.type != "cpu"

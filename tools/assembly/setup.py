@@ -1,0 +1,63 @@
+"""Settings, with the data and the machine that they name."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fastssl.errors import UserError
+from fastssl.methods import Method
+from fastssl.networks.factory import Blueprint, model_card
+from fastssl.pipelines.selection import Selection, select
+from fastssl.pipelines.store.packing import open_data
+from fastssl.pipelines.store.shards import PackedData
+from fastssl.recipes import resolve
+from fastssl.recipes.auto import fill_in
+from fastssl.recipes.config import Config, Resolved
+from fastssl.runtime.files import PathLike
+from fastssl.runtime.hardware import Machine, choose_machine
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config  # as a run stores it: only what depends on the machine is still automatic
+    method: type[Method]
+    module: nn.Module | None
+    data: PackedData
+    selection: Selection
+    machine: Machine
+
+    @cached_property
+    def settings(self) -> Resolved:
+        return self.config.resolved()
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self.settings.blueprint(len(self.data.classes), self.module)
+
+
+def set_up(recipe: PathLike, data: Any, given: dict[str, Any], stored: Config | None = None) -> Setup:
+    """`data` is a path, a Dataset, or None where the recipe or the `stored` settings of a run name it."""
+    is_path = isinstance(data, str | os.PathLike)
+    config, method = resolve(recipe, given | ({"data": os.fspath(data)} if is_path else {}), stored)
+    machine = choose_machine(config)
+    if config.labeled_list and not Path(config.labeled_list).expanduser().is_file():
+        raise UserError(f"No file at {config.labeled_list}. Set labeled_list to a file that lists the labeled images.")
+    if data is not None and not is_path:
+        packed = open_data(data, config.labels)
+        config = config.model_copy(update={"data": str(packed.folder)})
+    elif config.data:
+        packed = open_data(config.data, config.labels)
+    else:
+        raise UserError("No data was given. Add --data FOLDER.")
+    paths = {"data": config.data, "labels": config.labels, "labeled_list": config.labeled_list}
+    config = config.model_copy(update={k: str(Path(v).expanduser().resolve()) for k, v in paths.items() if v})
+    selection = select(packed, config)
+    config = fill_in(config, packed, selection, machine.device, stored)
+    if config.image_start < 1 and model_card(config.model).fixed_input_size:
+        raise UserError(f"{config.model} takes one image size only. Set image_start=1.")
+    module = given.get("model")
+    return Setup(config, method, module if isinstance(module, nn.Module) else None, packed, selection, machine)

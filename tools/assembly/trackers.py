@@ -1,0 +1,51 @@
+"""TensorBoard, Weights & Biases and MLflow, with one run there for each of ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+from accelerate import Accelerator
+
+from fastssl.distributed import rank
+from fastssl.errors import UserError, first_line
+from fastssl.recipes.config import FREE_TO_CHANGE, Config
+from fastssl.runs.folder import Run
+from fastssl.runtime.files import read_json, write_json
+from fastssl.settings import flatten
+
+PROJECT = "fastssl"
+
+
+def require_trackers(config: Config) -> None:
+    if absent := [name for name in config.trackers if not find_spec(name)]:
+        raise UserError(f"The tracker {absent[0]} is not installed. Run pip install {absent[0]}.")
+
+
+@contextmanager
+def tracking(accelerator: Accelerator, run: Run, config: Config) -> Iterator[None]:
+    """A resumed run goes on under the ids that it was first given."""
+    if not config.trackers or rank() > 0:
+        yield
+        return
+    path, name = run.trackers_path / "ids.json", run.folder.resolve().name
+    ids = read_json(path) if path.exists() and run.has_learned() else {}
+    options = {
+        "wandb": {"id": ids.get("wandb"), "name": name, "resume": "allow", "dir": str(run.trackers_path)},
+        "mlflow": {"run_id": ids.get("mlflow"), "run_name": name},
+    }
+    # MLflow refuses a new value for a setting that it has seen.
+    fixed = {key: str(value) for key, value in flatten(config.model_dump(exclude=FREE_TO_CHANGE)).items()}
+    run.trackers_path.mkdir(exist_ok=True)
+    try:
+        accelerator.init_trackers(PROJECT, fixed, options)
+    except Exception as error:  # each tracker raises its own kinds
+        raise UserError(f"A tracker did not start: {first_line(error)}") from error
+    try:
+        for tracker in accelerator.trackers:
+            if tracker.name in options:
+                ids[tracker.name] = tracker.tracker.id if tracker.name == "wandb" else tracker.tracker.info.run_id
+        write_json(path, ids)
+        yield
+    finally:
+        for tracker in accelerator.trackers:
+            tracker.finish()
