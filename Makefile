@@ -1,6 +1,7 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.12
 
-.PHONY: demo test gpu
+.PHONY: demo test test-newest test-oldest constraints gpu
 
 demo: .venv/installed
 	.venv/bin/fastssl demo
@@ -12,19 +13,39 @@ test: .venv-dev/installed
 	.venv-dev/bin/lint-imports
 	.venv-dev/bin/pytest -n 2
 
-# Uses the Python it is given, so that it runs where nothing can be installed. Each part is on disk as soon as it ends.
+# The newest and the oldest versions that setup.cfg allows, each in a new environment.
+test-newest:
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/pip install -e '.[dev]'
+	.venv-newest/bin/fastssl doctor
+	.venv-newest/bin/pytest -n 2
+
+test-oldest:
+	$(OLDEST_PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install -e '.[dev]' -c constraints/oldest.txt
+	.venv-oldest/bin/fastssl doctor
+	.venv-oldest/bin/pytest -n 2
+
+# Pins the newest versions, once they have passed.
+constraints: test-newest
+	.venv-newest/bin/pip list --format freeze --exclude-editable --exclude pip | sed 's/+.*//' > constraints/tested.txt
+
+# Uses the Python it is given, so that it runs where nothing can be installed. Every part runs, whichever fails.
 OUT ?= runs/gpu-$(shell date +%Y%m%d-%H%M%S)
 gpu:
-	-timeout 150 $(PYTHON) -m pytest -m gpu -q
-	-timeout 220 $(PYTHON) -m fastssl bench cifar10 --seconds 3 --out $(OUT)/cifar10
-	timeout 220 $(PYTHON) -m fastssl bench imagenet --seconds 3 --out $(OUT)/imagenet
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
+	status=0; \
+	timeout 240 $(PYTHON) -m pytest -m gpu -q || status=1; \
+	timeout 170 $(PYTHON) -m fastssl bench cifar10 --seconds 3 --out $(OUT)/cifar10 || status=1; \
+	timeout 170 $(PYTHON) -m fastssl bench imagenet --seconds 3 --out $(OUT)/imagenet || status=1; \
+	exit $$status
 
-.venv/installed: setup.cfg
+.venv/installed: setup.cfg constraints/tested.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -e .
+	.venv/bin/pip install -e . -c constraints/tested.txt
 	touch $@
 
-.venv-dev/installed: setup.cfg
+.venv-dev/installed: setup.cfg constraints/tested.txt
 	$(PYTHON) -m venv .venv-dev
-	.venv-dev/bin/pip install -e '.[dev]'
+	.venv-dev/bin/pip install -e '.[dev]' -c constraints/tested.txt
 	touch $@
