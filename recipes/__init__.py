@@ -13,6 +13,7 @@ from fastssl.recipes.origin import with_origin
 from fastssl.runtime.files import PathLike
 
 DEFAULT_METHOD = "flexmatch"
+LENGTHS = {"steps": "auto", "minutes": None, "petaflops": None}  # each, as it is when another is given
 
 
 def resolve(recipe: PathLike, overrides: dict[str, Any], stored: Config | None = None) -> tuple[Config, type[Method]]:
@@ -33,15 +34,20 @@ def resolve(recipe: PathLike, overrides: dict[str, Any], stored: Config | None =
         # Settings written for another method do not carry over.
         foreign = layer.settings.get("method.name", name) not in (name, parent)
         own = {key: value for key, value in layer.settings.items() if not (foreign and key.startswith("method."))}
-        settings |= with_origin(own) | {k: v for k, v in layer.by_method.get(parent, {}).items() if _has(method, k)}
-    settings |= given
+        settings |= _one_length(with_origin(own)) | {
+            k: v for k, v in layer.by_method.get(parent, {}).items() if _has(method, k)
+        }
+    if len(lengths := [key for key in LENGTHS if given.get(key) not in (None, "auto")]) > 1:
+        raise UserError(f"Give {lengths[0]} or {lengths[1]}, not both: each sets the length of the run.")
+    settings |= _one_length(given)
     if given.get("labels_per_class") and not given.get("labeled_list"):
         settings["labeled_list"] = None
     tree = as_tree(settings)
     own = {key: value for key, value in tree.get("method", {}).items() if key != "name"}
     tree["method"] = {"name": name} | validate(method.Config, own, "method.").model_dump(mode="json")
     config = validate(Config, tree)
-    model_card(config.model)
+    if config.model != "auto":
+        model_card(config.model)
     return config, method
 
 
@@ -62,6 +68,11 @@ def _method(chosen: Any, stored: Config | None) -> tuple[str, type[Method]]:
     if stored and chosen == stored.method["name"]:
         raise UserError(f"The run's method is {chosen}. To resume it, pass that class as method= again.")
     raise unknown("method", str(chosen), METHODS)
+
+
+def _one_length(layer: Flat) -> Flat:
+    """Whichever way a layer sets the run's length, it replaces the way of those before."""
+    return LENGTHS | layer if any(layer.get(key) for key in LENGTHS) else layer
 
 
 def _has(method: type[Method], key: str) -> bool:

@@ -1,33 +1,58 @@
 """Values that depend on the model, the data or the device."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
 import torch
 
+from fastssl.distributed import world_size
+from fastssl.networks import sprint
 from fastssl.networks.factory import model_card
 from fastssl.pipelines.selection import Selection
 from fastssl.pipelines.store.shards import PackedData
 from fastssl.recipes.config import Config, Resolved
+from fastssl.runtime.hardware import Machine
 
 PASSES = 20  # over the pool, for steps=auto
 STEP_RANGE = {"cpu": (100, 300), "mps": (100, 1000), "cuda": (300, 20_000)}
+# For model=auto: each network, and the PFLOPs or the steps from which it is used.
+SPRINT_SIZES = [("sprint_s", 0, 0), ("sprint_m", 0.4, 8000), ("sprint_l", 1.5, 20_000), ("sprint_xl", 8, 50_000)]
+CORE_PETAFLOPS_A_MINUTE, GPU_PETAFLOPS_A_MINUTE = 0.018, 5
 
 
-def fill_in(
-    config: Config, data: PackedData, selection: Selection, device: torch.device, earlier: Config | None
-) -> Config:
+def fill_in(config: Config, data: PackedData, selection: Selection, machine: Machine, earlier: Config | None) -> Config:
     """`earlier` is the config of a run that is being resumed, whose choices hold on any device."""
-    card = model_card(config.model)
-    values: dict[str, Any] = {"mean": config.mean or tuple(card.mean), "std": config.std or tuple(card.std)}
+    device, values = machine.device, dict[str, Any]()
+    model = (earlier.model if earlier else _sprint_size(config, machine)) if config.model == "auto" else config.model
+    card = model_card(model)
     if config.steps == "auto":
         steps = PASSES * len(selection.pool) // (config.batch_size * config.unlabeled_ratio)
         values["steps"] = earlier.steps if earlier else int(np.clip(steps, *STEP_RANGE[device.type]))
-    if config.image_size == "auto":
+    size = config.image_size
+    if size == "auto":
         side = float(np.median(data.sizes(selection.pool[:1000]).min(axis=1)))
-        values["image_size"] = earlier.image_size if earlier else _image_size(config, side, card.input_size[-1], device)
-    return config.model_copy(update=values)
+        size = earlier.image_size if earlier else _image_size(config, side, card.input_size[-1], device)
+    if model in sprint.WIDTHS and isinstance(size, int):
+        size = max(size, sprint.SMALLEST_SIDE) if config.image_size == "auto" else size
+        values["model_args"] = {"stride": max(1, size // 28)} | config.model_args
+    values |= {"model": model, "image_size": size}
+    return config.model_copy(
+        update=values | {"mean": config.mean or tuple(card.mean), "std": config.std or tuple(card.std)}
+    )
+
+
+def _sprint_size(config: Config, machine: Machine) -> str:
+    """The largest that the budget trains for long enough. Neighbouring sizes do about as well, so this is rough."""
+    if config.steps != "auto":
+        return [name for name, _, steps in SPRINT_SIZES if config.steps >= steps][-1]
+    rate = (
+        GPU_PETAFLOPS_A_MINUTE if machine.device.type == "cuda" else CORE_PETAFLOPS_A_MINUTE * torch.get_num_threads()
+    )
+    rate *= int(os.environ.get("WORLD_SIZE", world_size())) / (2 if machine.precision == "fp32" else 1)
+    budget = config.petaflops or (config.minutes or 0) * rate
+    return [name for name, petaflops, _ in SPRINT_SIZES if budget >= petaflops][-1]
 
 
 def evaluation_interval(config: Resolved, selection: Selection) -> int:

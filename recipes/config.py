@@ -26,6 +26,8 @@ FREE_TO_CHANGE = {*LoopConfig.model_fields, *MACHINE_KEYS, "data", "labels", "la
 class ModelConfig(Settings):
     data: str | None = None
     labels: str | None = None
+    minutes: PositiveFloat | None = None  # either of these two sets the number of steps
+    petaflops: PositiveFloat | None = None
     method: dict[str, Any] = {"name": "flexmatch"}
     model: str = "wrn_28_2"
     model_args: dict[str, Any] = {}

@@ -19,6 +19,7 @@ class Checkpoint(NamedTuple):
     seconds: float  # of training so far
     state: dict[str, Tensor]
     stage_open: bool = False  # the method has ended whatever stage it had to end before this step
+    flops: float | None = None  # so far; format 1 did not count them
 
 
 def on_host(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -83,7 +84,9 @@ class Checkpoints:
                 continue
             step, seconds = int(state.pop("step")), float(state.pop("seconds"))
             stage_open = bool(state.pop("stage_open", False))
-            return Checkpoint(step, seconds, _from_version_1(state) if "meter.sums" in state else state, stage_open)
+            flops = float(state.pop("flops")) if "flops" in state else None
+            state = _from_version_1(state) if "meter.sums" in state else state
+            return Checkpoint(step, seconds, state, stage_open, flops)
         if paths:
             raise UserError(f"Every checkpoint in {self.folder} is damaged. Restore one, or train into a new folder.")
         return None
@@ -94,6 +97,8 @@ class Checkpoints:
         tensors = on_host(checkpoint.state)
         tensors |= {"step": torch.tensor(checkpoint.step), "seconds": torch.tensor(checkpoint.seconds)}
         tensors["stage_open"] = torch.tensor(checkpoint.stage_open)
+        if checkpoint.flops is not None:
+            tensors["flops"] = torch.tensor(checkpoint.flops, dtype=torch.float64)
         self._pending = self._writer.submit(self._write, tensors, keep)
 
     def wait(self, block: bool = True) -> None:

@@ -59,7 +59,7 @@ class Monitor:
     def write(self, record: Record) -> None:
         if rank() == 0:
             append_record(self.run.metrics_path, record)
-            self.track({key: value for key, value in record.items() if not isinstance(value, list)}, record["step"])
+            self.track({key: value for key, value in record.items() if isinstance(value, int | float)}, record["step"])
         self._latest |= record
         self._open_window()
 

@@ -14,7 +14,7 @@ from fastssl.runtime.process import true_float32
 
 def score(network: Network, batches: Iterable[Tensor], labels: Tensor, classes: list[str]) -> dict[str, Any]:
     """Accuracies in percent, computed in float32."""
-    hits = _likeliest(network, batches, min(5, len(classes))) == labels[:, None]
+    hits = likeliest(network, batches, min(5, len(classes))) == labels[:, None]
     outcomes = torch.stack([torch.ones_like(labels), hits[:, 0].long(), hits.sum(dim=1)])
     counts = labels.new_zeros(3, len(classes)).index_add_(1, labels, outcomes)
     seen, first, among_five = _summed(counts, network).tolist()
@@ -33,7 +33,7 @@ def name_clusters(network: Network, batches: Iterable[Tensor], labels: Tensor, c
     """Reorder the head so that output k is the cluster that best matches class k on these labeled images."""
     from scipy.optimize import linear_sum_assignment
 
-    pairs = (labels, _likeliest(network, batches, 1)[:, 0])
+    pairs = (labels, likeliest(network, batches, 1)[:, 0])
     counts = labels.new_zeros(classes, classes).index_put_(pairs, torch.ones_like(labels), accumulate=True)
     _, clusters = linear_sum_assignment(_summed(counts, network).numpy(), maximize=True)
     for layer in final_layers(network, classes):
@@ -41,8 +41,8 @@ def name_clusters(network: Network, batches: Iterable[Tensor], labels: Tensor, c
             parameter.copy_(parameter[clusters])
 
 
-def _likeliest(network: Network, batches: Iterable[Tensor], count: int) -> Tensor:
-    """If one rank cannot read its images, every rank raises, and none is left waiting for it."""
+def likeliest(network: Network, batches: Iterable[Tensor], count: int) -> Tensor:
+    """Each image's likeliest classes. If one rank cannot read its images, all raise, and none is left waiting."""
     found, fault = [], None
     try:
         with torch.no_grad(), true_float32():

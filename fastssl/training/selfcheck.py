@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastssl.batch import Batch
-from fastssl.distributed import Ballot
+from fastssl.distributed import Ballot, world_size
 from fastssl.errors import first_line
 from fastssl.runs.checkpoints import on_host
 from fastssl.runtime.console import say
@@ -23,10 +23,11 @@ FEW_VALUES = 100  # a change in fewer may hang on one row's side of a threshold
 
 
 class CheckedStep:
-    """Calls a step, and checks it whenever the batch has new shapes. After a fault it takes the plain path."""
+    """Calls a step, and whenever the batch has new shapes, checks it and counts its arithmetic."""
 
     def __init__(self, step: TrainStep) -> None:
         self.step, self.fallbacks = step, list[str]()
+        self.flops = 0  # of the latest step, over all ranks
         self._signature: Any = None
         self._ballot = Ballot()
         obstacle = why_no_compiler(step.machine.device) if step.compiles else None
@@ -35,16 +36,20 @@ class CheckedStep:
             self._record(f"The step is not compiled: {obstacle or 'another rank cannot compile'}.")
 
     def __call__(self, number: int, batch: Batch, hidden: Tensor) -> None:
-        step = self.step
-        if (step.compiles or step.replays) and (shapes := signature(batch)) != self._signature:
+        if (shapes := signature(batch)) != self._signature:
             self._signature = shapes
-            if step.compiles:
-                say("Compiling the step, and checking it. The first time, that can take a few minutes.")
-            fault = find_fault(step, number, batch, hidden)
-            if self._ballot.highest(bool(fault)):
-                step.compiles = step.replays = False
-                self._record(f"The plain step takes the fast one's place, which {fault or 'failed on another rank'}.")
-        step(number, batch, hidden)
+            self.flops = self.step.count_flops(number, batch, hidden) * world_size()
+            if self.step.compiles or self.step.replays:
+                self._check(number, batch, hidden)
+        self.step(number, batch, hidden)
+
+    def _check(self, number: int, batch: Batch, hidden: Tensor) -> None:
+        if self.step.compiles:
+            say("Compiling the step, and checking it. The first time, that can take a few minutes.")
+        fault = find_fault(self.step, number, batch, hidden)
+        if self._ballot.highest(bool(fault)):
+            self.step.compiles = self.step.replays = False
+            self._record(f"The plain step takes the fast one's place, which {fault or 'failed on another rank'}.")
 
     def _record(self, fallback: str) -> None:
         say(fallback)
@@ -56,12 +61,10 @@ def find_fault(step: TrainStep, number: int, batch: Batch, hidden: Tensor) -> st
     before = on_host(step.state())
 
     def after(plain: bool) -> State:
-        step.meter.load({})
-        try:
+        with step.rehearsal():
+            step.meter.load({})
             step(number, batch, hidden, plain=plain)
             return on_host(step.state())
-        finally:
-            step.load(before)
 
     expected = after(plain=True)
     try:

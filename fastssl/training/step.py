@@ -1,14 +1,15 @@
 """One training step: the method's loss, the optimizer and the EMA, with nothing read back to the host."""
 
 import copy
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, cast
 
 import torch
 from accelerate import Accelerator
 from pydantic import PositiveInt
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastssl.batch import Batch, Loss
 from fastssl.distributed import rank, world_size
@@ -16,6 +17,7 @@ from fastssl.errors import UserError
 from fastssl.methods import Method
 from fastssl.networks import Network, Student, Teacher
 from fastssl.networks.bf16 import suit_to_cpu_bf16
+from fastssl.runs.checkpoints import on_host
 from fastssl.runtime.hardware import Machine
 from fastssl.runtime.private import tree_map, tree_map_only
 from fastssl.runtime.process import seed_generators
@@ -139,6 +141,21 @@ class TrainStep:
             self.accelerator.clip_grad_norm_(self.learner.parameters(), self.config.clip_norm)
         self.optimizer.step()
         path.average(self.ema_share)
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Steps taken within the block are undone."""
+        before = on_host(self.state())
+        try:
+            yield
+        finally:
+            self.load(before)
+
+    def count_flops(self, step: int, batch: Batch, hidden: Tensor) -> int:
+        """Of this step's matrix products and convolutions on this rank, the optimizer's included. Changes nothing."""
+        with self.rehearsal(), FlopCounterMode(display=False) as counter:
+            self(step, batch, hidden, plain=True)
+        return counter.get_total_flops()
 
     def averaged_network(self) -> Network:
         """A copy of the EMA model to score, with rank 0's BatchNorm statistics on every rank."""

@@ -60,6 +60,7 @@ class Trainer:
         self.eval_every = config.eval_every or self.steps
         self.checkpoint_every = config.checkpoint_every or min(5120, math.ceil(self.steps / 10))
         self.done, self._stage_open = 0, True
+        self.flops: float | None = 0
         self.monitor = Monitor(run, step.method.task, *self._resume(), track)
         self.interrupts = Interrupts(60 * config.checkpoint_minutes)
         self._final: tuple[Network, Record] | None = None
@@ -68,7 +69,7 @@ class Trainer:
         """Load the newest whole checkpoint, if there is one. Returns the steps and the seconds so far."""
         if checkpoint := self.run.checkpoints.newest():
             self.step.load(checkpoint.state)
-            self.done, self._stage_open = checkpoint.step, checkpoint.stage_open
+            self.done, self._stage_open, self.flops = checkpoint.step, checkpoint.stage_open, checkpoint.flops
             say(f"Resuming {self.run.folder} from step {self.done:,}.")
         elif self.run.metrics_path.exists():
             say(f"{self.run.folder} holds no checkpoint, so it starts again from step 0.")
@@ -89,7 +90,8 @@ class Trainer:
         finally:
             self.run.checkpoints.wait()
         network, scores = self._final or self._score()
-        return on_main(lambda: self._finish(network, describe() | scores | {"train_seconds": round(seconds, 1)}))
+        cost = {"train_seconds": round(seconds, 1), "petaflops": self._petaflops()}
+        return on_main(lambda: self._finish(network, describe() | scores | cost))
 
     def _train_stage(self) -> None:
         if not self._stage_open:
@@ -102,6 +104,9 @@ class Trainer:
                 self.monitor.count((len(batch.labels) + len(batch.ids)) * world_size(), time.perf_counter() - asked)
                 self.checked_step(self.done, batch, hidden)
                 self.done += 1
+                # Where the count so far is not known, the earlier steps are taken to be like this one.
+                flops = self.checked_step.flops
+                self.flops = flops * self.done if self.flops is None else self.flops + flops
                 self._stage_open = self.done < stage.until
                 self._after_step()
 
@@ -153,7 +158,7 @@ class Trainer:
         if not math.isfinite(record["loss"]):
             raise self._diverged()
         record["lr"] = learning_rate(self.step.config, self.done - 1, self.steps)
-        record |= self.monitor.close_window()
+        record |= self.monitor.close_window() | {"petaflops": self._petaflops()}
         if (thresholds := self.step.method.thresholds()) is not None:
             record["thresholds"] = [round(value, 4) for value in thresholds.tolist()]
         if scoring:
@@ -161,6 +166,9 @@ class Trainer:
             record |= {key: value for key, value in scores.items() if key in ("top1", "top5", "balanced")}
             self._final = (network, scores) if self.done == self.steps else None
         self.monitor.write(record)
+
+    def _petaflops(self) -> float | None:
+        return None if self.flops is None else self.flops / 1e15
 
     def _score(self) -> tuple[Network, Record]:
         network = self.step.averaged_network()
@@ -178,7 +186,7 @@ class Trainer:
             raise self._diverged()
         if rank() == 0:
             sync(self.run.metrics_path)  # a checkpoint must never be ahead of its metrics
-            checkpoint = Checkpoint(self.done, self.monitor.seconds, state, self._stage_open)
+            checkpoint = Checkpoint(self.done, self.monitor.seconds, state, self._stage_open, self.flops)
             self.run.checkpoints.save(checkpoint, self.config.keep_checkpoints or FEWEST_CHECKPOINTS)
         self.interrupts.saved()
 

@@ -27,7 +27,7 @@ class NoHostReads(TorchDispatchMode):
     "method", [*METHODS, {"name": "flexmatch", "source": "templates"}, {"name": "usadtm", "curriculum": True}], ids=str
 )
 def test_the_step_is_one_graph_with_no_host_read(make, method):
-    step, [(batch, hidden), *_] = make(method=method, clip_norm=1)
+    step, [(batch, hidden), *_] = make(method=method, clip_norm=1, optimizer="muon" if method == "uda" else "sgd")
     with NoHostReads():
         step.update(step.plain_path, batch, hidden)
     torch.compiler.reset()

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from support import CLASSES, write_folder, write_tar
 
 from fastssl.methods import METHODS
@@ -25,12 +26,14 @@ SMALL = {"steps": 2, "model": "test_convnext", "pretrained": False, "image_size"
 def stand_ins(tmp_path, monkeypatch):
     def shrunk(recipe, settings, stored):
         few = {"labels_per_class": 2} if resolve(recipe, settings)[0].labels_per_class else {}
-        return resolve(recipe, settings | SMALL | few, stored)
+        small = {key: value for key, value in SMALL.items() if not isinstance(settings.get(key), torch.nn.Module)}
+        timeless = {key: value for key, value in settings.items() if key not in ("minutes", "petaflops")}
+        return resolve(recipe, timeless | small | few, stored)
 
     monkeypatch.setattr(setup, "resolve", shrunk)
     monkeypatch.chdir(tmp_path)
     photos = write_folder(tmp_path / "photos", {"train": 9, "val": 3, "unlabeled": 3}, suffix="jpg")
-    for name in ("new-photos", "mnist", "cifar10"):
+    for name in ("new-photos", "mnist", "cifar10", "imagenette"):
         shutil.copytree(photos, name)
     Path("labels.csv").write_text("path,label\ntrain/across/train0.jpg,cat\ntrain/down/train1.jpg,dog\n")
     Path("1percent.txt").write_text("train0.jpg\ntrain1.jpg\n")

@@ -101,7 +101,7 @@ def test_users_text_stays_text(tmp_path, monkeypatch):
         for link in links
         if "svg+xml" in link
     ]
-    assert len(charts) == 10 and set(HOSTILE[1:]) <= set(charts[-1].itertext())
+    assert len(charts) == 12 and set(HOSTILE[1:]) <= set(charts[-1].itertext())
 
     monkeypatch.chdir(root)
     fastssl.predict(tmp_path / "<b>run", "=SUM(A1).png", "out.csv", top_k=3)

@@ -1,5 +1,6 @@
 """`compare`: methods × seeds, as a table."""
 
+import io
 import re
 import statistics
 from collections.abc import Sequence
@@ -11,12 +12,13 @@ from fastssl.errors import UserError
 from fastssl.pipelines.sources.datasets import Datasets
 from fastssl.recipes import resolve
 from fastssl.runs.folder import Run
-from fastssl.runs.metrics import read_records
+from fastssl.runs.metrics import Record, read_records
 from fastssl.runtime.console import duration, table
 from fastssl.runtime.files import PathLike, write_atomic, write_json
 from fastssl.settings import parse_settings
 from fastssl.tools.api.train import train
 from fastssl.tools.assembly.setup import set_up
+from fastssl.tools.plotting import COSTS, accuracy_against, chart
 
 
 def compare(
@@ -40,12 +42,13 @@ def compare(
     if not set_up(recipe, data, variants["supervised"]).selection.split:
         raise UserError(f"{data} has no evaluation split to compare on. Add val/ or test/, or set holdout=0.2.")
 
-    rows = []
+    rows, metrics = [], {}
     for label, variant in variants.items():
         runs = {seed: Run(Path(out, re.sub(r"[^\w.=+-]", "_", label), f"seed-{seed}")) for seed in seeds}
         results = [train(recipe, data, run.folder, **variant | {"seed": seed}) for seed, run in runs.items()]
         top1 = [result["top1"] for result in results]
-        curves = [[r["top1"] for r in read_records(run.metrics_path) if "top1" in r] for run in runs.values()]
+        metrics[label] = [read_records(run.metrics_path) for run in runs.values()]
+        curves = [[record["top1"] for record in records if "top1" in record] for records in metrics[label]]
         rows.append(
             {
                 "method": label,
@@ -55,22 +58,32 @@ def compare(
                 "deviation": statistics.stdev(top1) if len(top1) > 1 else 0.0,
                 "mean_over_run": statistics.mean(map(statistics.mean, curves)),  # higher is sooner
                 "seconds": statistics.mean(result["train_seconds"] for result in results),
+                "petaflops": statistics.mean(result.get("petaflops") or 0 for result in results) or None,
             }
         )
     on_main(lambda: write_json(Path(out, "compare.json"), rows))
     on_main(lambda: write_atomic(Path(out, "compare.md"), comparison(rows) + "\n"))
+    on_main(lambda: _draw(metrics, Path(out, "compare.png")))
     return rows
+
+
+def _draw(metrics: dict[str, list[list[Record]]], path: Path) -> None:
+    with chart(file := io.BytesIO(), "png", (10, 3.8), len(COSTS)) as panels:
+        for axes, cost in zip(panels, COSTS):
+            accuracy_against(axes, metrics, cost)
+    write_atomic(path, file.getvalue())
 
 
 def comparison(rows: list[dict[str, Any]]) -> str:
     return table(
-        ["method", "top-1 (%)", "mean over the run", "time a run"],
+        ["method", "top-1 (%)", "mean over the run", "time a run", "PFLOPs a run"],
         [
             [
                 row["method"],
                 f"{row['mean']:.1f} ± {row['deviation']:.1f}",
                 f"{row['mean_over_run']:.1f}",
                 duration(row["seconds"]),
+                f"{row['petaflops']:.3g}" if row["petaflops"] else "",
             ]
             for row in rows
         ],

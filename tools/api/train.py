@@ -16,6 +16,7 @@ from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike
 from fastssl.runtime.hardware import describe
 from fastssl.runtime.process import own_compile_cache
+from fastssl.tools.assembly.budget import spend_budget
 from fastssl.tools.assembly.build import build_engines, build_loader, build_step
 from fastssl.tools.assembly.caller import machine_settings
 from fastssl.tools.assembly.claim import check, claim, stored_config
@@ -62,6 +63,8 @@ def _train(run: Run, setup: Setup, family: str | None, accelerator: Accelerator,
             held.enter_context(own_compile_cache())
         # All that can refuse a setting comes before the first write, so that a mistake leaves no run behind.
         engines = build_engines(setup)
+        if setup.has_budget:
+            setup = spend_budget(setup, accelerator, engines)
         batches = build_loader(setup, engines.training)
         step = build_step(setup, accelerator, None if on_main(run.has_learned) else engines.scoring)
         if result := on_main(lambda: claim(run, setup, family, held)):

@@ -29,6 +29,7 @@ class Setup:
     data: PackedData
     selection: Selection
     machine: Machine
+    has_budget: bool = False  # whose number of steps is still to be found
 
     @cached_property
     def settings(self) -> Resolved:
@@ -56,8 +57,11 @@ def set_up(recipe: PathLike, data: Any, given: dict[str, Any], stored: Config | 
     paths = {"data": config.data, "labels": config.labels, "labeled_list": config.labeled_list}
     config = config.model_copy(update={k: str(Path(v).expanduser().resolve()) for k, v in paths.items() if v})
     selection = select(packed, config)
-    config = fill_in(config, packed, selection, machine.device, stored)
+    has_budget = config.steps == "auto" and bool(config.minutes or config.petaflops) and not stored
+    config = fill_in(config, packed, selection, machine, stored)
     if config.image_start < 1 and model_card(config.model).fixed_input_size:
         raise UserError(f"{config.model} takes one image size only. Set image_start=1.")
     module = given.get("model")
-    return Setup(config, method, module if isinstance(module, nn.Module) else None, packed, selection, machine)
+    return Setup(
+        config, method, module if isinstance(module, nn.Module) else None, packed, selection, machine, has_budget
+    )

@@ -11,6 +11,7 @@ from fastssl.features.head import template_head
 from fastssl.networks import Network, Student
 from fastssl.networks.factory import load_weights
 from fastssl.networks.interface import final_layers
+from fastssl.networks.sprint import Whitening
 from fastssl.pipelines.engines import EngineChoice
 from fastssl.pipelines.renderer import Renderer
 from fastssl.recipes.origin import read_start
@@ -18,6 +19,7 @@ from fastssl.tools.assembly.setup import Setup
 
 TEMPLATE_LABELED = 32  # a class; more hardly move a mean
 TEMPLATE_UNLABELED = 1000
+WHITENING_PIXELS = 2**21
 
 
 def start_network(setup: Setup, network: Network, engine: EngineChoice) -> None:
@@ -26,11 +28,19 @@ def start_network(setup: Setup, network: Network, engine: EngineChoice) -> None:
         state, classes = read_start(settings.weights)
         has_head = load_weights(network, setup.blueprint, state, with_head=classes in (None, setup.data.classes))
         has_head &= classes is not None  # a head of the right size may still be for other classes
-    # Random features have no templates worth starting from.
-    if settings.template_head and settings.starts_trained and not has_head and not setup.method.clusters:
-        renderer = Renderer(setup.data, engine.make(settings.policy()), setup.machine.device)
+    renderer = Renderer(setup.data, engine.make(settings.policy()), setup.machine.device)
+    if not settings.starts_trained:  # random features have no templates worth starting from
+        _fit_stem(setup, network, renderer)
+    elif settings.template_head and not has_head and not setup.method.clusters:
         _start_head(setup, network.to(setup.machine.device).eval(), renderer)
         network.train()
+
+
+def _fit_stem(setup: Setup, network: Network, renderer: Renderer) -> None:
+    for stem in (module for module in network.modules() if isinstance(module, Whitening)):
+        count = WHITENING_PIXELS // setup.settings.image_size**2 + 1
+        ids = np.random.default_rng(setup.settings.seed).permutation(setup.selection.pool)[:count]
+        stem.fit(torch.cat(list(renderer.plain_views(ids, "Fitting the stem"))))
 
 
 @torch.no_grad()

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from fastssl.batch import Stage, Views
 from fastssl.pipelines.loader import Loader
@@ -63,9 +62,7 @@ def _time_ours(setup: Setup, step: TrainStep, part: str, seconds: float, trace: 
                 checked(middle, *batch)
         Path(trace).parent.mkdir(parents=True, exist_ok=True)
         profiler.export_chrome_trace(trace)
-    with FlopCounterMode(display=False) as counter:
-        step(middle, *next(batches), plain=True)
-    flops = counter.get_total_flops()
+    flops = checked.flops
     mfu = flops * result["steps_per_second"] / _peak_flops(setup.machine)
     return result | {"flops_per_step": flops, "mfu": mfu, "fallbacks": checked.fallbacks}
 

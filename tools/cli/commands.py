@@ -18,7 +18,7 @@ def _settings(arguments: Arguments) -> dict[str, Any]:
 
     flags = {
         key: getattr(arguments, key, None)
-        for key in ("method", "labels", "labels_per_class", "steps", "seed", "engine")
+        for key in ("method", "labels", "labels_per_class", "steps", "minutes", "seed", "engine")
     }
     settings = parse_settings(arguments.words)
     if clash := settings.keys() & set(NOT_SETTINGS):

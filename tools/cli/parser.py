@@ -37,11 +37,12 @@ def make_parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     def training(add: Callable[..., Any], one_run: bool = True) -> None:
-        add("recipe", metavar="RECIPE", help="tiny, finetune, cifar10, imagenet, ... or a YAML file")
+        add("recipe", metavar="RECIPE", help="finetune, sprint, tiny, cifar10, imagenet, ... or a YAML file")
         add("--data", help="a folder of images, or a packed one")
         add("--labels", metavar="FILE", help=LABELS_HELP)
         add("--labels-per-class", type=int, metavar="N", help="use only N labels of each class")
         add("--steps", type=int, metavar="N", help="every schedule scales with it")
+        add("--minutes", type=float, metavar="N", help="in place of --steps: as many as fit into this time")
         add("--engine", choices=ENGINES)
         if one_run:
             add("--method", metavar="NAME", help="flexmatch (the default), usadtm, fixmatch, supervised, ...")
@@ -109,7 +110,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seeds", type=_numbers, default=[0, 1, 2], metavar="0,1,2")
 
     add = command(commands.run_report)
-    add("runs", metavar="RUN", nargs="+")
+    add("runs", metavar="RUN", nargs="+", help="runs, or a folder that compare wrote")
     add("--out", metavar="FILE.html", help="by default, report.html in the first run")
 
     add = command(commands.run_bench, settings=True)

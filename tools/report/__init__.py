@@ -4,6 +4,7 @@ import base64
 import html
 import io
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from fastssl.runtime.files import PathLike, write_atomic
 from fastssl.runtime.process import as_guest
 from fastssl.tools.report import charts
 from fastssl.tools.report.probe import Probe, probe
+from fastssl.training.trainer import LoopConfig
 
 MARK = b'<meta name="generator" content="fastssl">'
 THUMBNAIL = 96
@@ -37,46 +39,82 @@ class Page(type(Path())):  # type: ignore[misc]  # before Python 3.12, Path itse
 
 
 def report(runs: PathLike | Sequence[PathLike], out: PathLike | None = None) -> Path:
-    """Write the page, by default as `report.html` in the first run, and return its path. Runs may be unfinished."""
+    """Write the page, by default as `report.html` in the first run, and return its path.
+
+    Runs may be unfinished, and a folder that `compare` wrote stands for all of its runs.
+    """
     with as_guest(torch.device("cpu")):  # scikit-learn sets variables as it is imported
         return Page(_write(runs, out))
 
 
 def _write(runs: PathLike | Sequence[PathLike], out: PathLike | None) -> Path:
-    folders = [Run(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-    path = Path(out).expanduser() if out else folders[0].folder / "report.html"
+    given = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    folders = [run for place in given for run in _runs_in(place)]
+    path = Path(out).expanduser() if out else given[0] / "report.html"
     if path.exists() and (path.is_dir() or MARK not in path.read_bytes()[:1000]):
         raise UserError(f"{path} already exists and is not a report. Choose another --out.")
     places = [run.folder.resolve() for run in folders]
     common = os.path.commonpath([place.parent for place in places])
-    sections = [_section(run, str(place.relative_to(common))) for run, place in zip(folders, places)]
+    sections = [_section(run, place.relative_to(common)) for run, place in zip(folders, places)]
+    methods = _by_method(sections)
+    for seeds in methods.values():  # a look at the data takes seconds, so the first seed stands for the others
+        seeds[0] |= _look(seeds[0]["run"], seeds[0]["charts"])
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
     environment.filters["duration"] = duration
-    curves = charts.curves({section["name"]: section["records"] for section in sections})
+    curves = charts.accuracy({name: [seed["records"] for seed in seeds] for name, seeds in methods.items()})
+    curves |= charts.curves({section["name"]: section["records"] for section in sections})
     page = environment.get_template("page.html").render(sections=sections, curves=curves)
     write_atomic(path, page.encode(errors="replace"))
     return path
 
 
-def _section(run: Run, name: str) -> dict[str, Any]:
+def _runs_in(place: Path) -> list[Run]:
+    """A run, or those in a folder that `compare` wrote."""
+    compared = [] if Run(place).card_path.exists() else sorted(place.glob("*/seed-*/run.json"))
+    return [Run(card.parent) for card in compared] or [Run(place)]
+
+
+def _by_method(sections: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """Runs that differ only in their seed, under the name of their folder, or else of the first."""
+    alike = defaultdict(list)
+    for section in sections:
+        config = section["config"]
+        timed = {"steps"} if config.minutes else set()
+        alike[config.model_dump_json(exclude={"seed", *timed, *LoopConfig.model_fields})].append(section)
+    methods = {}
+    for seeds in alike.values():
+        names = [seed["name"] for seed in seeds]
+        folder = os.path.commonpath(names)
+        name = folder if folder and folder not in methods else f"{names[0]} and {len(names) - 1} more"
+        methods[name] = seeds
+    return methods
+
+
+def _section(run: Run, name: Path) -> dict[str, Any]:
     classes, config, records = run.card()["classes"], read_config(run.config_path), read_records(run.metrics_path)
     latest = {key: value for record in records for key, value in record.items()} | (run.result() or {})
     section: dict[str, Any] = {
-        "name": name,
+        "run": run,
+        "name": str(name),
         "config": config,
         "settings": dump(config),
         "records": records,
         "latest": latest,
     }
-    section["charts"] = charts.pseudo_labels(records, classes)
+    return section | {"charts": charts.pseudo_labels(records, classes)}
+
+
+def _look(run: Run, drawn: charts.Charts) -> dict[str, Any]:
+    """What only the run's model and data can show."""
+    classes = run.card()["classes"]
     try:
         seen = probe(run)
     except UserError as error:
-        return section | {"note": f"Only the metrics are shown. {error}"}
-    section["charts"] |= charts.confusion(seen, classes) | charts.features(seen, classes)
-    return section | {"mistakes": seen.mistakes(classes), "samples": _samples(seen, classes), "probe": seen}
+        return {"note": f"Only the metrics are shown. {error}"}
+    drawn = drawn | charts.confusion(seen, classes) | charts.features(seen, classes)
+    return {"charts": drawn, "mistakes": seen.mistakes(classes), "samples": _samples(seen, classes)}
 
 
 def _samples(seen: Probe, classes: list[str]) -> list[dict[str, Any]]:

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from matplotlib import colormaps
 
 from fastssl.features.means import class_means
 from fastssl.runs.metrics import Record
-from fastssl.tools.plotting import chart
+from fastssl.tools.plotting import COLOURS, COSTS, accuracy_against, chart, scored_points, short
 from fastssl.tools.report.probe import SHOWN_CLASSES, Probe
 
 Charts = dict[str, str]
@@ -24,7 +23,6 @@ CURVES = {
     "images_per_second": "Source images a second",
     "data_wait": "Share of the time spent waiting for data",
 }
-COLOURS = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])
 SQUARE = (5.2, 4.6)
 
 
@@ -35,19 +33,23 @@ def _chart(charts: Charts, title: str, size: tuple[float, float] = (5.2, 3.4)) -
     charts[title] = "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def _short(name: str, length: int = 16) -> str:
-    name = "".join(letter if letter.isprintable() else "?" for letter in name)
-    return name if len(name) <= length else name[: length - 1] + "…"
-
-
 def _series(records: list[Record], key: str) -> tuple[np.ndarray, np.ndarray]:
     return np.array([r["step"] for r in records if key in r]), np.array([r[key] for r in records if key in r])
 
 
 def _legend(axes: Any, handles: list[Any], names: list[str]) -> None:
     axes.legend(
-        handles, map(_short, names), loc="center left", bbox_to_anchor=(1, 0.5), labelspacing=0.2, handlelength=1
+        handles, map(short, names), loc="center left", bbox_to_anchor=(1, 0.5), labelspacing=0.2, handlelength=1
     )
+
+
+def accuracy(methods: dict[str, list[list[Record]]]) -> Charts:
+    charts: Charts = {}
+    for cost, name in COSTS.items():
+        if any(scored_points(records, cost) for runs in methods.values() for records in runs):
+            with _chart(charts, f"Accuracy against {name}, with the mean over seeds") as axes:
+                accuracy_against(axes, methods, cost)
+    return charts
 
 
 def curves(runs: dict[str, list[Record]]) -> Charts:
@@ -67,7 +69,7 @@ def curves(runs: dict[str, list[Record]]) -> Charts:
                 if key in ("images_per_second", "data_wait", "mask_rate"):
                     axes.set_ylim(0, 1.05 * max(0.01, *(y.max() for *_, y in series)))
                 if len(runs) > 1:
-                    axes.legend(lines, [_short(name, 40) for _, name, *_ in series])
+                    axes.legend(lines, [short(name, 40) for _, name, *_ in series])
     return charts
 
 
@@ -94,10 +96,10 @@ def pseudo_labels(records: list[Record], classes: list[str]) -> Charts:
         with _chart(charts, "Accepted pseudo-labels by class, in the latest tenth of the steps") as axes:
             if few:
                 axes.bar(range(len(classes)), recent, color=COLOURS)
-                axes.set_xticks(range(len(classes)), list(map(_short, classes)), rotation=45, ha="right")
+                axes.set_xticks(range(len(classes)), list(map(short, classes)), rotation=45, ha="right")
             else:
                 axes.stairs(np.sort(recent)[::-1], fill=True)
-                axes.set_xlabel(f"classes, from the most ({_short(classes[recent.argmax()])}) to the fewest")
+                axes.set_xlabel(f"classes, from the most ({short(classes[recent.argmax()])}) to the fewest")
     return charts
 
 
@@ -120,7 +122,7 @@ def confusion(seen: Probe, classes: list[str]) -> Charts:
         for row, column in zip(*counts.nonzero()):
             ink = "white" if shares[row, column] > 0.4 else "black"
             axes.text(column, row, counts[row, column], ha="center", va="center", color=ink, size=8 - len(shown) // 8)
-        names = [_short(classes[label]) for label in shown]
+        names = [short(classes[label]) for label in shown]
         axes.set_xticks(range(len(shown)), names, rotation=45, ha="right", size=8)
         axes.set_yticks(range(len(shown)), names, size=8)
         axes.set(xlabel="predicted", ylabel="true")

@@ -1,0 +1,14 @@
+# From scratch, on images of 28 to 128 px, for as little arithmetic as we know how.
+model: auto
+image_size: auto
+minutes: 10
+batch_size: 16
+unlabeled_ratio: 8
+optimizer: muon
+lr: 0.06
+lr_steps: 2000
+schedule: linear
+momentum: 0.8
+weight_decay: 0.1
+ema_decay: 0.98
+augment: {count: 2, probability: 0.5}
