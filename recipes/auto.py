@@ -18,7 +18,7 @@ from fastssl.runtime.hardware import Machine
 PASSES = 20  # over the pool, for steps=auto
 STEP_RANGE = {"cpu": (100, 300), "mps": (100, 1000), "cuda": (300, 20_000)}
 # For model=auto: each network, and the PFLOPs or the steps from which it is used.
-SPRINT_SIZES = [("sprint_s", 0, 0), ("sprint_m", 0.4, 8000), ("sprint_l", 1.5, 20_000), ("sprint_xl", 8, 50_000)]
+SPRINT_SIZES = [("sprint_s", 0, 0), ("sprint_m", 0.15, 2500), ("sprint_l", 1.5, 20_000), ("sprint_xl", 8, 50_000)]
 CORE_PETAFLOPS_A_MINUTE, GPU_PETAFLOPS_A_MINUTE = 0.018, 5
 
 

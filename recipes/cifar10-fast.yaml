@@ -1,4 +1,4 @@
-# Less work than the paper's schedule: a short run whose unlabeled batch grows. This changes the algorithm.
-base: cifar10
-steps: 65536
-unlabeled_start: 0.15
+# CIFAR-10 for about a thousandth of the arithmetic of the papers' schedule.
+base: sprint
+image_size: 32
+petaflops: 1

@@ -2,8 +2,10 @@
 model: auto
 image_size: auto
 minutes: 10
-batch_size: 16
-unlabeled_ratio: 8
+method: sprintmatch
+image_start: 0.7
+batch_size: 32
+unlabeled_ratio: 5
 optimizer: muon
 lr: 0.06
 lr_steps: 2000

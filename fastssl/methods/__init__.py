@@ -6,6 +6,7 @@ from fastssl.methods.consistency import VAT, MeanTeacher, PiModel
 from fastssl.methods.gates import Gate
 from fastssl.methods.information import IIC, TMI
 from fastssl.methods.mixing import MixMatch, ReMixMatch
+from fastssl.methods.sprint import SprintMatch
 from fastssl.methods.thresholded import UDA, FixMatch, FlexMatch, FlexPL, FlexUDA, FreeMatch, PseudoLabel, SoftMatch
 from fastssl.methods.usadtm import USADTM
 
@@ -27,6 +28,7 @@ METHODS: dict[str, type[Method]] = {
     "remixmatch": ReMixMatch,
     "freematch": FreeMatch,
     "softmatch": SoftMatch,
+    "sprintmatch": SprintMatch,
     "tmi": TMI,
     "iic": IIC,
 }

@@ -1,5 +1,6 @@
 """Compile a function, or replay it as a CUDA graph."""
 
+import gc
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -56,6 +57,7 @@ class Replayed:
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         # A failed capture leaves its stream current and the generator capturing, so both are put back here.
         untouched = generator.clone_state()
+        gc.collect()  # an earlier run's graph or DALI pipeline must not be freed in the middle
         try:
             with (
                 CAPTURE_LOCK,

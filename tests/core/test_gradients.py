@@ -157,6 +157,19 @@ def usadtm(o):
     return supervised(labeled) + ce(hard(cosines), strong)[accepted].mean() - information(plain, weak, strong)
 
 
+def sprintmatch(o):
+    q = o.teacher(o.u[0]).softmax(1).detach()
+    guess = unit(unit(q / (0.9 / C + 0.1 * q.mean(0))) ** 2)
+    asked, turns = o.method.draw_rotations(torch.arange(U), torch.tensor(PROGRESS))
+    assert 0 < (turns > 0).sum() < U
+    turned = torch.stack([image.rot90(int(turn), (1, 2)) for image, turn in zip(o.u[1], turns)])
+    features = o.features(torch.cat([o.x[0], turned]))
+    labeled, strong = o.net.head.fc(features).softmax(1).split([B, U])
+    rotation = F.cross_entropy(o.method.rotation_head(features[B:])[asked > 0], turns[asked > 0])
+    consistency = ce(0.9 * guess + 0.1 / C, strong)[turns == 0].sum() / U
+    return ce(0.9 * torch.eye(C)[LABELS] + 0.1 / C, labeled).mean() + 3 * PROGRESS / 0.25 * consistency + rotation
+
+
 def sharpened(q):
     return unit(q**2.5)
 
@@ -179,6 +192,7 @@ CASES = [
     ("freematch", {"momentum": 0.1, "fairness": 1, "joint": True}, weak_to_strong(free_gate, hard, fairness, True)),
     ("softmatch", {"momentum": 0.1, "joint": True}, weak_to_strong(soft_gate, joint=True)),
     ("usadtm", {"threshold": 0.5, "tmi_weight": 1}, usadtm),
+    ("sprintmatch", {}, sprintmatch),
     ("tmi", {}, lambda o: -information(*o.p(*o.u))),
     ("iic", {}, lambda o: -information(*o.p(*o.u))),
 ]

@@ -129,3 +129,13 @@ def test_a_floor_holds_a_rare_class_threshold_up():
     gate = Curriculum(3, N, GateConfig(threshold=0.9, mapping="linear", warmup=False, floor=0.5))
     gate.update(torch.arange(8), torch.tensor([0, 0, 0, 0, 1, 1, 1, 2]), torch.ones(8, dtype=torch.bool))
     assert gate.thresholds().tolist() == pytest.approx([0.9, 0.675, 0.45])
+
+
+def test_sprintmatch_draws_each_rotation_evenly_and_ever_fewer():
+    method, ids = METHODS["sprintmatch"](task(steps=4000)), torch.arange(20_000)
+    for progress in (0, 0.5, 1):
+        asked, turns = method.draw_rotations(ids, torch.tensor(progress))
+        share = method.config.rotated * (1 - progress)
+        assert (turns[asked > 0].bincount(minlength=4) / len(ids)).tolist() == pytest.approx([share / 4] * 4, abs=0.005)
+    of_one_image = [int(method.draw_rotations(ids[:1], torch.tensor(step / 4000))[1]) for step in range(40)]
+    assert set(of_one_image) == {0, 1, 2, 3}

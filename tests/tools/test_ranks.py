@@ -18,6 +18,7 @@ STATEFUL = [
     {"method": "flexmatch", "method.threshold": 0.4},
     {"method": "usadtm", "method.threshold": 0.5, "method.round_steps": 3, "method.tmi_weight": 1},
     {"method": "freematch", "method.momentum": 0.5, "method.fairness": 0.1, "accumulate": 2, "batch_size": 12},
+    {"method": "sprintmatch"},
     {"method": "softmatch", "method.momentum": 0.5},
 ]
 

@@ -1,0 +1,69 @@
+"""The method of the `sprint` recipe: the parts of ReMixMatch and Mean Teacher that pay in a short run."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from fastssl.batch import Batch, Loss, Views
+from fastssl.distributed import all_mean
+from fastssl.methods.base import Method, Task, ramp, sum_to_one
+from fastssl.methods.gates import Alignment
+from fastssl.methods.mixing import sharpen
+from fastssl.networks import Student, Teacher
+from fastssl.settings import Share
+
+DRAWS = 4096  # evenly spread numbers, from which a row's rotation is chosen
+
+
+class SprintMatch(Method):
+    """Every strong view learns the teacher's aligned, sharpened guess. Early on, some learn their rotation instead."""
+
+    class Config(Method.Config):
+        weight: NonNegativeFloat = 3
+        ramp: Share = 0.25
+        temperature: PositiveFloat = 0.5
+        momentum: Share = 0.9
+        smoothing: Share = 0.1
+        rotated: Share = 0.4  # of the strong views at the start; it falls to none at the end
+
+    config: Config
+    views = Views(unlabeled=("weak", "strong"))
+
+    def __init__(self, task: Task, config: Config | None = None) -> None:
+        super().__init__(task, config)
+        self.align = Alignment(sum_to_one(task.labels.bincount(minlength=task.classes).float()), self.config.momentum)
+        self.rotation_head = nn.Linear(task.features, 4)
+
+    def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
+        config, (weak, strong) = self.config, batch.unlabeled
+        guess = sharpen(self.align(teacher.guess(weak).logits.softmax(dim=1)), config.temperature)
+        asked, turns = self.draw_rotations(batch.ids, progress)
+        labeled, unlabeled = student.together(batch.labeled[0], rotate(strong, turns))
+
+        upright = (turns == 0).float()
+        losses = F.cross_entropy(unlabeled.logits, guess, reduction="none", label_smoothing=config.smoothing)
+        consistency = (losses * upright).mean()
+        losses = F.cross_entropy(self.rotation_head(unlabeled.features), turns, reduction="none")
+        rotation = (losses * asked).mean() / all_mean(asked.mean()).clamp(min=0.1)  # so that it fades out at the end
+        return Loss(
+            F.cross_entropy(labeled.logits, batch.labels, label_smoothing=config.smoothing),
+            config.weight * ramp(progress, config.ramp) * consistency + rotation,
+            guess.argmax(dim=1),
+            upright,
+            {"consistency_loss": consistency, "rotation_loss": rotation},
+        )
+
+    def draw_rotations(self, ids: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
+        """Which rows are asked for their rotation, and each row's quarter turns. The same on any number of ranks."""
+        step = (progress * self.task.steps).round().long()
+        draws = (ids * 40_503 + step * 2_654_435_761) % 65_521 % DRAWS
+        asked = draws < DRAWS * self.config.rotated * (1 - progress)
+        return asked.float(), draws % 4 * asked
+
+
+def rotate(images: Tensor, turns: Tensor) -> Tensor:
+    turned = images
+    for turn in (1, 2, 3):
+        turned = torch.where((turns == turn)[:, None, None, None], images.rot90(turn, (2, 3)), turned)
+    return turned.contiguous(memory_format=torch.channels_last)
