@@ -57,7 +57,7 @@ class SprintNet(Network):
             layers += [_conv(inputs, width), nn.MaxPool2d(2), _norm(width), nn.GELU()]
             layers += [_conv(width, width), _norm(width), nn.GELU()]
         self.body = nn.Sequential(*layers)
-        self.head = ClassifierHead(widths[-1], num_classes, pool_type="max")
+        self.head = ClassifierHead(widths[-1], num_classes)
 
     def get_classifier(self) -> nn.Module:
         return self.head.fc
@@ -66,7 +66,7 @@ class SprintNet(Network):
         return self.body(self.stem(images))
 
     def forward_head(self, maps: Tensor, pre_logits: bool = False) -> Tensor:
-        return self.head(maps, pre_logits=pre_logits)
+        return self.head(F.max_pool2d(maps, maps.shape[2:]), pre_logits=pre_logits)
 
 
 def _conv(inputs: int, outputs: int) -> nn.Module:

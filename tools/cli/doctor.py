@@ -58,7 +58,7 @@ def _imports() -> str:
     try:
         import fastssl.tools.api.train  # noqa: F401
     except ModuleNotFoundError as error:
-        raise UserError(f"{error.name} is not installed. In the fastssl checkout, run pip install .") from error
+        raise UserError(f"{error.name} is missing or too old. In the fastssl checkout, run pip install .") from error
     except RuntimeError as error:
         if "operator torchvision::" not in str(error):
             raise
