@@ -127,7 +127,7 @@ def test_any_kind_of_head_starts_from_the_templates(tmp_path, model):
     network = timm.create_model(model, **size)
     with torch.no_grad():
         for _ in range(30):  # BatchNorm's statistics, as a trained model has them
-            network(torch.randn(4, 3, 32, 32))
+            network(torch.randn(8, 3, 1, 1) + torch.randn(8, 3, 32, 32) / 4)
     safetensors.torch.save_file(network.state_dict(), tmp_path / "start.safetensors")
     settings = STILL | {"model": model, "image_size": 32, "weights": tmp_path / "start.safetensors"}
     photos = write_colours(tmp_path / "photos", {"train": 9, "val": 30})

@@ -10,7 +10,10 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_wheel_holds_the_tree_under_one_import_name(tmp_path):
-    tree = shutil.copytree(ROOT, tmp_path / "tree", symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build"))
+    def litter(folder, names):
+        return [name for name in names if name[0] == "." or (folder == str(ROOT) and name in ("runs", "build"))]
+
+    tree = shutil.copytree(ROOT, tmp_path / "tree", symlinks=True, ignore=litter)
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", tree], check=True, capture_output=True)
     (wheel,) = tree.glob("dist/*.whl")
     expected = {

@@ -1,5 +1,6 @@
 """TensorBoard, Weights & Biases and MLflow, with one run there for each of ours."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -29,8 +30,9 @@ def tracking(accelerator: Accelerator, run: Run, config: Config) -> Iterator[Non
         return
     path, name = run.trackers_path / "ids.json", run.folder.resolve().name
     ids = read_json(path) if path.exists() and run.has_learned() else {}
+    ids.setdefault("wandb", uuid.uuid4().hex[:8])  # MLflow chooses its own
     options = {
-        "wandb": {"id": ids.get("wandb"), "name": name, "resume": "allow", "dir": str(run.trackers_path)},
+        "wandb": {"id": ids["wandb"], "name": name, "resume": "allow", "dir": str(run.trackers_path)},
         "mlflow": {"run_id": ids.get("mlflow"), "run_name": name},
     }
     # MLflow refuses a new value for a setting that it has seen.
@@ -42,8 +44,8 @@ def tracking(accelerator: Accelerator, run: Run, config: Config) -> Iterator[Non
         raise UserError(f"A tracker did not start: {first_line(error)}") from error
     try:
         for tracker in accelerator.trackers:
-            if tracker.name in options:
-                ids[tracker.name] = tracker.tracker.id if tracker.name == "wandb" else tracker.tracker.info.run_id
+            if tracker.name == "mlflow":
+                ids["mlflow"] = tracker.tracker.info.run_id
         write_json(path, ids)
         yield
     finally:
