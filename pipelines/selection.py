@@ -1,7 +1,6 @@
 """Which images a run learns from, which labels it may see, and what it is scored on."""
 
 import hashlib
-import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +9,9 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fastssl.errors import UserError, first_few
-from fastssl.pipelines.sources.label_file import read_text
+from fastssl.pipelines.sources.finder import Finder
 from fastssl.pipelines.store.shards import EVALUATION_SPLITS, NO_LABEL, PackedData
+from fastssl.runtime.files import read_text
 from fastssl.settings import Settings
 
 MIN_TO_HOLD_OUT = 10  # labels in a class
@@ -86,22 +86,19 @@ def select(data: PackedData, config: SelectionConfig) -> Selection:
 
 
 def _listed(data: PackedData, path: Path, known: np.ndarray) -> list[int]:
-    """The ids of the images that a file lists, one a line, by any ending of their path, with or without its suffix."""
-
-    def key(name: str) -> str:
-        return posixpath.basename(name).partition(".")[0]
-
-    lines = [line.strip().replace("\\", "/").removeprefix("./") for line in read_text(path).splitlines()]
-    found: dict[str, list[int]] = {line: [] for line in lines if line}
-    keys, is_known = set(map(key, found)), np.isin(np.arange(len(data.index)), known)
-    for sample, name in enumerate(data.paths()):
-        if key(name) in keys and is_known[sample]:
-            parts = name.split("/")
-            endings = ["/".join(parts[start:]) for start in range(len(parts))]
-            for ending in {*endings, *(posixpath.splitext(ending)[0] for ending in endings)} & found.keys():
-                found[ending].append(sample)
-    if missing := [line for line, ids in found.items() if not ids] or ([] if found else ["nothing"]):
+    """The ids of the images that a file lists, one a line, by any ending of their path, whatever its suffix."""
+    lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    is_known = np.isin(np.arange(len(data.index)), known)
+    keys = set(map(_first_word, lines))  # so that a million names need not all be held
+    ids = {name: i for i, name in enumerate(data.paths()) if _first_word(name) in keys and is_known[i]}
+    finder = Finder(ids)
+    found = {line: finder.find(line) for line in lines}
+    if missing := [line for line, names in found.items() if not names] or ([] if found else ["nothing"]):
         raise UserError(f"{path} lists {first_few(missing)}, not among the labeled training images.")
-    if unclear := [line for line, ids in found.items() if len(ids) > 1]:
+    if unclear := [line for line, names in found.items() if len(names) > 1]:
         raise UserError(f"{path}: several images are called {first_few(unclear)}. Add their folders.")
-    return [ids[0] for ids in found.values()]
+    return [ids[name] for (name,) in found.values()]
+
+
+def _first_word(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[2].partition(".")[0].casefold()

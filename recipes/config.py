@@ -9,6 +9,7 @@ from fastssl.networks.factory import Blueprint
 from fastssl.pipelines.engines import EngineName
 from fastssl.pipelines.loader import LoaderConfig
 from fastssl.pipelines.policy import Augment, Policy
+from fastssl.pipelines.sources.labels import Labeling
 from fastssl.runtime.hardware import MachineConfig
 from fastssl.settings import Settings
 from fastssl.training.step import StepConfig
@@ -20,12 +21,16 @@ Deviations = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 MACHINE_KEYS = {*MachineConfig.model_fields, "engine"}
 # A run may resume with other values of these. They change the weights by rounding at most, or are the places of files
 # whose content has a fingerprint.
-FREE_TO_CHANGE = {*LoopConfig.model_fields, *MACHINE_KEYS, "data", "labels", "labeled_list", "read_threads", "trackers"}
+FREE_TO_CHANGE = {*LoopConfig.model_fields, *MACHINE_KEYS, *Labeling._fields, "data", "labeled_list"}
+FREE_TO_CHANGE |= {"read_threads", "trackers"}
 
 
 class ModelConfig(Settings):
     data: str | None = None
     labels: str | None = None
+    path_column: str | int | None = None
+    label_column: str | int | None = None
+    classes: str | None = None
     minutes: PositiveFloat | None = None  # either of these two sets the number of steps
     petaflops: PositiveFloat | None = None
     method: dict[str, Any] = {"name": "flexmatch"}
@@ -44,6 +49,9 @@ class ModelConfig(Settings):
         if loading := [key for key in arguments if key.startswith(("pretrained", "checkpoint_path", "cache_dir"))]:
             raise UserError(f"model_args.{loading[0]} is not allowed. Use pretrained or weights.")
         return arguments
+
+    def labeling(self) -> Labeling:
+        return Labeling(self.labels, self.path_column, self.label_column, self.classes)
 
     @property
     def starts_trained(self) -> bool:

@@ -8,9 +8,8 @@ from pydantic import BaseModel, ValidationError
 
 from fastssl.errors import UserError, unknown
 from fastssl.methods import METHODS
-from fastssl.pipelines.sources.label_file import read_text
 from fastssl.recipes.config import Config
-from fastssl.runtime.files import PathLike
+from fastssl.runtime.files import PathLike, read_text
 from fastssl.settings import flatten
 
 BUILT_IN = {path.stem: path.resolve() for path in sorted(Path(__file__).parent.glob("*.yaml"))}

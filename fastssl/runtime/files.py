@@ -81,6 +81,15 @@ def write_json(path: Path, value: Any) -> None:
     write_atomic(path, json.dumps(value, indent=1) + "\n")
 
 
+def read_text(path: Path) -> str:
+    """A file that a person wrote, in UTF-8 or UTF-16."""
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel, as 'CSV UTF-8').") from error
+
+
 def read_json(path: Path, newest_version: int | None = None) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

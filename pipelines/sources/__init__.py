@@ -7,37 +7,53 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from fastssl.errors import UserError
-from fastssl.pipelines.sources import benchmarks, folders, label_file, parquet, tars
+from fastssl.pipelines.sources import benchmarks, folders, parquet, tars
+from fastssl.pipelines.sources.labels import Labeling
+from fastssl.pipelines.sources.listing import Files, images_among, list_files
 from fastssl.pipelines.sources.source import Source
+from fastssl.pipelines.sources.zips import unzipped
 
 TABLES_AND_SHARDS = (".parquet", *tars.SUFFIXES)
 
 
-def open_source(src: str, scratch: Path, downloads: Path, labels: Path | None = None) -> Source:
+def open_source(src: str, scratch: Path, downloads: Path, labeling: Labeling) -> Source:
     """`scratch` is a folder that lasts until the source is packed."""
-    root = Path(os.path.abspath(os.path.expanduser(src)))
-    source = Source(str(root), root=str(root))
-    if labels:
-        if not root.is_dir():
-            raise UserError(f"No folder at {src}. --labels goes with a folder of images.")
-        return label_file.from_label_file(labels, source, folders.list_images(root, source))
+    place = Path(os.path.abspath(os.path.expanduser(src)))
+    root = unzipped(place, scratch) if is_zip(place) else place
+    source = Source(str(place), root=str(root))
+    if labeling.labels and not root.is_dir():
+        raise UserError(f"No folder at {src}. --labels goes with a folder of images.")
     if src.startswith("torchvision:"):
         return benchmarks.from_torchvision(src.partition(":")[2].lower(), downloads, scratch)
-    if (root / benchmarks.KAGGLE_IMAGES).is_dir():
+    if (root / benchmarks.KAGGLE_IMAGES).is_dir() and not labeling.labels:
         return benchmarks.from_kaggle_imagenet(root)
     if root.is_dir():
-        images = folders.list_images(root, source)
-        # A data set's own page often comes with a picture or two.
-        listing = () if any("/" in name for name in images) else folders.walk(root)
-        files = [root / name for name, _ in listing if name.endswith(TABLES_AND_SHARDS)]
-        if not files:
-            return folders.from_folders(root, source, images)
-        source.rejects.clear()
+        files = list_files(root, source.rejects)
+        if holds_loose_images(root, files, labeling):
+            return folders.from_folder(source, files, labeling)
+        paths = [root / name for name in files if name.endswith(TABLES_AND_SHARDS)]
     else:
-        files = _expand(root, src)
-    if all(file.suffix == ".parquet" for file in files):
-        return parquet.from_parquet(files, source, scratch)
-    return tars.from_tars(files, source, scratch)
+        paths = _expand(root, src)
+    # A table beside a shard of the same name only describes it, as img2dataset's do.
+    described = {path.with_suffix(".parquet") for path in paths if path.suffix == ".tar"}
+    paths = [path for path in paths if path not in described]
+    if all(path.suffix == ".parquet" for path in paths):
+        return parquet.from_parquet(paths, source, scratch, labeling)
+    return tars.from_tars(paths, source, scratch, labeling)
+
+
+def is_zip(path: Path) -> bool:
+    return path.suffix.lower() == ".zip" and path.is_file()
+
+
+def holds_loose_images(root: Path, files: Files, labeling: Labeling) -> bool:
+    """Whether a folder's images are files of their own, to be labeled by our usual rules."""
+    if labeling.labels:
+        return True
+    # A data set's own page often comes with a picture or two.
+    is_packaged = any(name.endswith(TABLES_AND_SHARDS) for name in files)
+    is_packaged = is_packaged and not any("/" in name for name in images_among(files))
+    return not is_packaged and not (root / benchmarks.KAGGLE_IMAGES).is_dir()
 
 
 def _expand(pattern: Path, src: str) -> list[Path]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastssl.errors import UserError, unknown
 from fastssl.pipelines.sources.datasets import add_dataset
-from fastssl.pipelines.sources.folders import walk
+from fastssl.pipelines.sources.listing import list_files
 from fastssl.pipelines.sources.source import Source, Spool
 
 _BY_FLAG = {"train": {"train": True}, "test": {"train": False}}
@@ -52,10 +52,10 @@ def from_torchvision(name: str, downloads: Path, scratch: Path) -> Source:
 def from_kaggle_imagenet(root: Path) -> Source:
     images = root / KAGGLE_IMAGES
     source = Source(str(root), root=str(images), published=True)
-    for name, status in walk(images / "train"):
+    for name, status in list_files(images / "train", source.rejects).items():
         source.add(f"train/{name}", "train", name.partition("/")[0], status.st_size)
     with (root / KAGGLE_LABELS).open(encoding="utf-8-sig", newline="") as file:
         labels = {row["ImageId"]: row["PredictionString"].split()[0] for row in csv.DictReader(file)}
-    for name, status in walk(images / "val"):
+    for name, status in list_files(images / "val", source.rejects).items():
         source.add(f"val/{name}", "val", labels.get(Path(name).stem), status.st_size)
     return source.sort_classes()

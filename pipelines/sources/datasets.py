@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 from fastssl.errors import UserError, unknown
 from fastssl.pipelines.images import BadImage, from_memory, read_file
-from fastssl.pipelines.sources.source import SPLIT_NAMES, Source, Spool
+from fastssl.pipelines.sources.names import SPLIT_NAMES
+from fastssl.pipelines.sources.source import Source, Spool
 from fastssl.runtime.console import Progress
 
 

@@ -1,126 +1,105 @@
-"""A folder of images with a spreadsheet of labels."""
+"""The labels that a file gives to the images of a folder."""
 
-import csv
-import io
 import itertools
-import posixpath
-import re
-import unicodedata
-from collections.abc import Iterable, Iterator
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 from fastssl.errors import UserError, first_few
-from fastssl.pipelines.sources.source import SPLIT_NAMES, Reject, Source
+from fastssl.pipelines.images import is_image_name
+from fastssl.pipelines.sources.columns import PATH_NAMES, Columns
+from fastssl.pipelines.sources.finder import Finder
+from fastssl.pipelines.sources.labels import LABEL_NAMES, Labeling, classes_of, label_text
+from fastssl.pipelines.sources.names import plain
+from fastssl.pipelines.sources.source import Reject, Source
+from fastssl.pipelines.sources.tables import Row, readings
 
-# Names for each column, the surest first.
-COLUMNS = {
-    "path": ["path", "filepath", "imagepath", "filename", "file", "imagefile", "imagename", "image", "img", "photo",
-             "imageid", "id", "name"],
-    "label": ["label", "labels", "class", "classname", "category", "target"],
-    "split": ["split", "set", "subset"],
-}  # fmt: skip
 HEADER_WITHIN = 30  # rows
+# A file may list images that are not there: this share of its rows, or this many if they are under half.
+LOST_SHARE, LOST_ROWS = 0.02, 3
 
 
-class Finder:
-    """Finds the image that a typed path means."""
-
-    def __init__(self, root: str, names: Iterable[str]) -> None:
-        self.root = _tidy(root) + "/"
-        self.exact = {unicodedata.normalize("NFC", name): name for name in names}
-        self.loose: dict[str, list[str]] = {}
-
-    def find(self, typed: str) -> str | None:
-        path = _tidy(typed).removeprefix(self.root)
-        if path in self.exact:
-            return self.exact[path]
-        if not self.loose:  # Windows ignores case, and data sets often list ids with no extension
-            for clean, name in self.exact.items():
-                for key in {clean.casefold(), posixpath.splitext(clean)[0].casefold()}:
-                    self.loose.setdefault(key, []).append(name)
-        matches = self.loose.get(path.casefold(), [])
-        if len(matches) > 1:
-            raise UserError(f"'{typed}' could mean {first_few(matches)}. Give the exact name.")
-        return matches[0] if matches else None
+class Listed(NamedTuple):
+    label: str | None
+    split: str | None
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel, as 'CSV UTF-8').") from error
+def read_labels(
+    path: Path, source: Source, finder: Finder, labeling: Labeling, optional: bool = False
+) -> dict[str, Listed]:
+    """By the image's name. Rows for images that are not there go to the source's rejects.
 
+    An `optional` file was not asked for, and gives nothing if it holds only captions or boxes.
+    """
+    folder = Path(os.path.relpath(os.path.abspath(path.parent), source.root)).as_posix()
+    folder = "" if folder == "." else folder
+    columns = _table(path, finder, folder, source.root)
+    path_column = columns.paths(labeling.path_column, finder, folder)
+    splits, split_columns = columns.splits(path_column)
+    cells = columns.labels(labeling.label_column, {path_column, *split_columns})
+    if cells is None:
+        if optional:
+            return {}
+        raise UserError(f"{path} has no column of labels. Add one, or pick one with --label-column.")
+    labels = [_label(path, row, cell) for row, cell in zip(columns.rows, cells)]
+    classes = classes_of(labels, path, labeling.class_names())
 
-def from_label_file(path: Path, source: Source, images: dict[str, int]) -> Source:
-    finder = Finder(source.root, images)
-    given: dict[str, tuple[str, str, int]] = {}
-    conflicts, missing = [], []
-    for line, typed, label, split in _rows(path):
-        name = finder.find(typed)
-        if name is None:
-            missing.append(Reject(typed, f"listed on line {line} of {path.name}, but there is no such image"))
+    listed: dict[str, Listed] = {}
+    lines: dict[str, int] = {}
+    conflicts, lost = [], []
+    for row, typed, label, split in zip(columns.rows, columns.cells(path_column), labels, splits):
+        names, entry = finder.find(typed, folder), Listed(classes[label], split)
+        if len(names) > 1:
+            raise UserError(f"{path}, line {row.line}: '{typed}' could mean {first_few(names)}. Give the exact path.")
+        if not names:
+            if entry.label:
+                lost.append(Reject(typed, f"listed on line {row.line} of {path.name}, but there is no such image"))
             continue
-        split = split or SPLIT_NAMES.get(name.partition("/")[0].lower(), "train") if label else split
-        first = given.setdefault(name, (label, split, line))
-        if first[:2] != (label, split):
-            conflicts.append(f"{name} (lines {first[2]} and {line})")
+        first_line = lines.setdefault(names[0], row.line)
+        if listed.setdefault(names[0], entry) != entry:
+            conflicts.append(f"{names[0]} (lines {first_line} and {row.line})")
     if conflicts:
         raise UserError(f"{path} gives different labels or splits for {first_few(conflicts)}. Keep one row for each.")
-    if not given:
-        example = f", such as '{missing[0].path}'" if missing else ""
-        raise UserError(f"{path} lists no image that is in {source.root}{example}. Paths are relative to that folder.")
-    source.rejects += missing
-    for name, size in images.items():
-        label, split, _ = given.get(name, ("", "", 0))
-        source.add(name, split or "unlabeled", label or None, size)
-    return source.sort_classes()
+    if not listed or len(lost) > max(LOST_SHARE * len(labels), min(LOST_ROWS, len(listed) - 1)):
+        example = f", such as '{lost[0].path}'" if lost else ""
+        raise UserError(
+            f"{len(lost):,} of the {len(labels):,} rows of {path} name no image in {source.root}{example}. "
+            "Mend or remove those rows, or pick the column with --path-column."
+        )
+    source.rejects += lost
+    return listed
 
 
-def _rows(path: Path) -> Iterator[tuple[int, str, str, str]]:
-    """(line, path, label, split) of each row below the header."""
-    text = read_text(path)
-    delimiter, header_row, header = _find_header(path, text)
-    places = [_column(path, header, names) for names in COLUMNS.values()]
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _table(path: Path, finder: Finder, folder: str, root: str) -> Columns:
+    """The first reading of the file that has a header, or else a row with an image and something beside it."""
+    starts = [(list(itertools.islice(rows, HEADER_WITHIN)), rows) for rows in readings(path)]
+    for start, rest in starts:
+        for number, row in enumerate(start):
+            keys = {plain(cell) for cell in row.cells}
+            if keys & set(PATH_NAMES) and keys & set(LABEL_NAMES):
+                return _checked(path, row.cells, [*start[number + 1 :], *rest])
+    for start, rest in starts:
+        for number, row in enumerate(start):
+            if len(row.cells) > 1 and any(finder.find(cell, folder) for cell in row.cells):
+                above = [row for row in start[:number] if not any(map(is_image_name, row.cells))]
+                if above and len(above[-1].cells) > 1:
+                    return _checked(path, above[-1].cells, [*start[start.index(above[-1]) + 1 :], *rest])
+                return _checked(path, [], [*start[len(above) :], *rest])
+    raise UserError(f"{path} lists no image that is in {root}. It needs a column of paths and one of labels.")
+
+
+def _checked(path: Path, header: list[str], rows: list[Row]) -> Columns:
+    columns = Columns(path, header, [row for row in rows if row.cells != header])
+    for row in columns.rows:
+        if any(row.cells[columns.width :]):
+            raise UserError(f"{path}, line {row.line} has more cells than the header. Quote any value with a comma.")
+    return columns
+
+
+def _label(path: Path, row: Row, cell: str) -> str:
+    if "\n" in cell:
+        raise UserError(f"{path}, line {row.line}: a label runs over several lines. Is a quote left open?")
     try:
-        for row in itertools.islice(reader, header_row + 1, None):
-            cells = [unicodedata.normalize("NFC", cell.strip()) for cell in row]
-            typed, label, split = (cells[i] if i is not None and i < len(cells) else "" for i in places)
-            where = f"{path}, line {reader.line_num}"
-            if any(cells[len(header) :]):
-                raise UserError(f"{where} has more cells than the header. Quote any value that holds '{delimiter}'.")
-            if "\n" in typed + label:
-                raise UserError(f"{where}: a path or label runs over several lines. Is a quote left open?")
-            label = " ".join(label.replace("\0", " ").split())  # spaces that look alike must not part a class
-            if not (typed or label) or [_key(cell) for cell in cells] == header:
-                continue
-            if split and split.lower() not in SPLIT_NAMES:
-                raise UserError(f"{where}: unknown split '{split}'. Use train, val, test or unlabeled.")
-            yield reader.line_num, typed, label, SPLIT_NAMES.get(split.lower(), "")
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}. Is a quote left open?") from error
-
-
-def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
-    for delimiter in ",;\t|":
-        rows = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True)
-        for number, row in enumerate(itertools.islice(rows, HEADER_WITHIN)):
-            header = [_key(cell) for cell in row]
-            if set(header) & set(COLUMNS["path"]) and set(header) & set(COLUMNS["label"]):
-                return delimiter, number, header
-    raise UserError(f"{path} has no header row that names a 'path' and a 'label' column. Add one: path,label")
-
-
-def _column(path: Path, header: list[str], names: list[str]) -> int | None:
-    name = next((name for name in names if name in header), None)
-    if name and header.count(name) > 1:
-        raise UserError(f"{path} has two columns called '{name}'. Keep one.")
-    return header.index(name) if name else None
-
-
-def _key(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.lower())
-
-
-def _tidy(path: str) -> str:
-    return posixpath.normpath(unicodedata.normalize("NFC", path.strip()).replace("\\", "/"))
+        return label_text(cell)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}, line {row.line}: '{cell[:60]}' is not one label, and an image has one.") from error

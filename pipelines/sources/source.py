@@ -1,21 +1,16 @@
 """The one form that every kind of source is read into."""
 
-import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from fastssl.pipelines.store.shards import EVALUATION_SPLITS, NO_LABEL
+from fastssl.errors import UserError, first_few
+from fastssl.pipelines.store.shards import EVALUATION_SPLITS, NO_LABEL, SPLITS
 from fastssl.runtime.files import writing
-
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-    **dict.fromkeys(["unlabeled", "unlabelled"], "unlabeled"),
-}
 
 
 class Item(NamedTuple):
@@ -70,6 +65,26 @@ class Source:
                 self.items[place] = item._replace(label=renumbered[item.label])
         return self
 
+    def understood(self) -> str:
+        """The splits and the classes, in a line. Refuses evaluation classes that training knows nothing of."""
+        counts = Counter((item.split, item.label) for item in self.items)
+        names = self.classes
+        trained = {names[label] for split, label in counts if split == "train" and label != NO_LABEL}
+        for scored in EVALUATION_SPLITS:
+            classes = {names[label] for split, label in counts if split == scored}
+            if trained and classes and not classes & trained:
+                raise UserError(
+                    f"No class of the {scored} split of {self.origin} ({first_few(sorted(classes))}) is a training "
+                    f"class ({first_few(sorted(trained))}). Name them alike, or give the labels in --labels FILE."
+                )
+        by_split, by_class = Counter[str](), Counter[int]()
+        for (split, label), count in counts.items():
+            by_split[split] += count
+            by_class[label] += count
+        splits = ", ".join(f"{by_split[split]:,} {split}" for split in SPLITS if by_split[split]) or "no"
+        listed = first_few([f"{name} ({by_class[label]:,})" for label, name in enumerate(names)], 10)
+        return f"Found {splits} images in {len(names):,} classes{': ' * bool(names)}{listed}."
+
 
 class Spool:
     """A scratch file for images that have no file of their own, so that they can be read in any order."""
@@ -87,13 +102,4 @@ class Spool:
 
 def class_order(names: Iterable[str]) -> list[str]:
     names = sorted(names)
-    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
-
-
-def split_in_path(path: Path) -> str:
-    """The split that a shard's or table's name, or else its folder's, speaks of."""
-    for name in (path.name, path.parent.name):
-        for word in reversed(re.findall("[a-z]+", name.lower())):
-            if word in SPLIT_NAMES:
-                return SPLIT_NAMES[word]
-    return "train"
+    return sorted(names, key=Decimal) if all(name.isdecimal() for name in names) else names

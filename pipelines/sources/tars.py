@@ -1,92 +1,154 @@
 """Webdataset shards made elsewhere."""
 
-import itertools
 import json
+import lzma
+import posixpath
 import tarfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from joblib import Parallel, delayed
 
-from fastssl.errors import UserError
+from fastssl.errors import UserError, first_few, first_line
 from fastssl.pipelines.images import MAX_FILE_BYTES, is_image_name
-from fastssl.pipelines.sources.source import Source, Spool, split_in_path
+from fastssl.pipelines.sources.labels import Labeling, classes_of, label_in_record, label_text
+from fastssl.pipelines.sources.names import split_in_path, words
+from fastssl.pipelines.sources.source import Source, Spool
 
 SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-LABEL_KEYS = ("label", "cls", "class", "class_id", "target")
+LABEL_SUFFIXES = (".cls", ".class", ".label", ".json")  # the surest first
+ANNOTATIONS = {"seg", "segmentation", "mask", "masks", "depth", "label", "labels", "gt", "ann", "annotation", "normal"}
+PICTURES = {"image", "img", "rgb", "input"}
+MAX_LABEL_BYTES = 2**24
 
-Sample = tuple[str, str | None, int, str, int]  # name, label, size, file, offset
+Location = tuple[int, str, int]  # size, file, offset
 
 
-def from_tars(paths: list[Path], source: Source, scratch: Path) -> Source:
+class Sample(NamedTuple):
+    name: str
+    label: str
+    location: Location
+
+
+def from_tars(paths: list[Path], source: Source, scratch: Path, labeling: Labeling) -> Source:
     """Plain tar files serve as they are. Offsets into a compressed one mean nothing, so then all are repacked."""
-    source.in_place = all(map(_is_plain, paths))
+    source.in_place, column = all(map(_is_plain, paths)), labeling.label_column
     if source.in_place:
-        listings = Parallel(-1 if len(paths) > 8 else 1, return_as="generator")(delayed(_list)(p, None) for p in paths)
+        listings = Parallel(-1 if len(paths) > 8 else 1)(delayed(_list)(path, None, column) for path in paths)
     else:
-        listings = (_list(path, None if _is_plain(path) else Spool(scratch)) for path in paths)
+        listings = [_list(path, None if _is_plain(path) else Spool(scratch), column) for path in paths]
+    labels = (sample.label for samples in listings for sample in samples)
+    classes = classes_of(labels, source.origin, labeling.class_names())
     for samples, path in zip(listings, paths):
         split = split_in_path(path)
-        for name, label, *location in samples:
-            source.add(name, split, label, *location)
+        for name, label, location in samples:
+            source.add(f"{path.name}/{name}", split, classes[label], *location)
     return source.sort_classes()
 
 
 def _is_plain(path: Path) -> bool:
-    try:
-        tarfile.open(path, "r:").close()
-    except tarfile.ReadError:
-        return False
+    with path.open("rb") as file:
+        try:
+            tarfile.TarInfo.frombuf(file.read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape")
+        except tarfile.HeaderError:
+            return False
     return True
 
 
-def _list(path: Path, spool: Spool | None) -> list[Sample]:
+def _list(path: Path, spool: Spool | None, column: str | int | None) -> list[Sample]:
     try:
         with tarfile.open(path) as tar:
-            samples = list(_samples(tar, path, spool))
+            images, labels = _members(tar, path, spool, column)
             # tarfile takes a cut or garbled header for the end of the archive; the true end is zeros.
             tar.fileobj.seek(tar.offset)
             if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
-            return samples
-    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
-        raise UserError(f"{path} is not a whole tar file: {str(error).splitlines()[0].rstrip(':')}.") from error
+    except (
+        tarfile.TarError,
+        EOFError,
+        OSError,
+        ValueError,
+        OverflowError,
+        MemoryError,
+        zlib.error,
+        lzma.LZMAError,
+    ) as error:
+        raise UserError(f"{path} is not a whole tar file: {first_line(error).rstrip(':')}.") from error
+    by_key: dict[str, tuple[list[str], dict[str, str]]] = defaultdict(lambda: ([], {}))
+    for name in images:
+        by_key[_key(name)][0].append(name)
+    for name, label in labels.items():
+        by_key[_key(name)][1][name] = label
+    chosen = dict(pair for group in by_key.values() for pair in _paired(path, *group))
+    return [Sample(name, chosen[name], location) for name, location in images.items() if name in chosen]
 
 
-def _samples(tar: tarfile.TarFile, path: Path, spool: Spool | None) -> Iterator[Sample]:
-    def content(member: tarfile.TarInfo) -> bytes:
-        if member.size > MAX_FILE_BYTES:
-            raise UserError(f"{path}: {member.name} is over the limit of {MAX_FILE_BYTES:,} bytes a file.")
+def _members(
+    tar: tarfile.TarFile, path: Path, spool: Spool | None, column: str | int | None
+) -> tuple[dict[str, Location], dict[str, str]]:
+    """Where each image is, and what each label says."""
+
+    def content(member: tarfile.TarInfo, limit: int) -> bytes:
+        if member.size > limit:
+            raise UserError(f"{path}: {member.name} is over the limit of {limit:,} bytes a file.")
         return tar.extractfile(member).read()  # type: ignore[union-attr]
 
+    images: dict[str, Location] = {}
+    labels = {}
     file = str(path.resolve())
-    members = (member for member in tar if member.isfile() and not member.name.rpartition("/")[2].startswith("."))
-    # Only the last suffix is cut off, so that dots in keys merge no samples.
-    for key, group in itertools.groupby(members, key=lambda member: member.name.rpartition(".")[0]):
-        images, label = [], None
-        for member in group:
-            suffix = member.name.rpartition(".")[2].lower()
-            if is_image_name(member.name):
-                images.append(
-                    (member.name, spool.put(content(member)) if spool else (member.size, file, member.offset_data))
-                )
-            elif suffix == "cls" or (suffix == "json" and label is None):
-                try:
-                    label = _label(content(member), suffix)
-                except ValueError as error:
-                    raise UserError(f"{path}: cannot read the label in {member.name} ({error}).") from error
-        if len(images) > 1:
-            raise UserError(f"{path}: sample {key} has {len(images)} images; it must have one.")
-        for name, location in images:
-            yield f"{path.name}/{name}", label, *location
+    for member in tar:
+        name = member.name
+        if member.size < 0:  # tarfile would go back, and round for ever
+            raise tarfile.ReadError(f"{name} has a negative size")
+        if not member.isfile() or posixpath.basename(name).startswith("."):
+            continue
+        if name in images:
+            raise UserError(f"{path} holds two images called {name}. Give each sample a key of its own.")
+        if is_image_name(name):
+            in_place = (member.size, file, member.offset_data)
+            images[name] = spool.put(content(member, MAX_FILE_BYTES)) if spool else in_place
+        elif name.lower().endswith(LABEL_SUFFIXES):
+            try:
+                data = content(member, MAX_LABEL_BYTES)
+                is_json = name.lower().endswith(".json")
+                labels[name] = label_in_record(json.loads(data), column) if is_json else label_text(data.decode())
+            except (ValueError, RecursionError) as error:
+                raise UserError(f"{path}: cannot read the label in {name} ({first_line(error)}).") from error
+    return images, labels
 
 
-def _label(data: bytes, suffix: str) -> str | None:
-    value = json.loads(data) if suffix == "json" else data.decode()
-    if isinstance(value, dict):
-        value = next((value[key] for key in LABEL_KEYS if key in value), None)
-    if isinstance(value, list | dict):
-        raise ValueError("an image has one label")
-    text = "" if value is None else str(value).strip()
-    return None if text in ("", "-1") else text
+def _key(name: str) -> str:
+    """As webdataset has it: up to the first dot of the file's name. Importing its own rule would load torch."""
+    folder, file = posixpath.split(name)
+    return posixpath.join(folder, file.partition(".")[0])
+
+
+def _field(name: str) -> set[str]:
+    """The words between the key and the suffix."""
+    return set(words(_stem(name)[len(_key(name)) :]))
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _paired(path: Path, images: list[str], labels: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """The images of one key, each with its label. There are several if the files' own names hold dots."""
+    surest_last = sorted(labels, key=lambda name: -LABEL_SUFFIXES.index(name[name.rfind(".") :].lower()))
+    by_stem = {_stem(name): labels[name] for name in surest_last if labels[name]}
+    images = [name for name in images if _stem(name) in by_stem or not _field(name) & ANNOTATIONS] or images
+    stems = set(map(_stem, images))
+    shared = {label for stem, label in by_stem.items() if stem not in stems}
+    if len(stems) == len(images) and stems <= by_stem.keys():
+        yield from ((name, by_stem[_stem(name)]) for name in images)
+        return
+    pictures = [name for name in images if _stem(name) == _key(name) or _field(name) & PICTURES]
+    if len(stems) == len(images) and not shared and not (pictures and by_stem):
+        yield from ((name, by_stem.get(_stem(name), "")) for name in images)
+    elif len(chosen := pictures or images) > 1 or len(shared) > 1:
+        raise UserError(f"{path}: a sample must have one image and one label, not {first_few([*images, *labels])}.")
+    elif chosen:
+        yield chosen[0], by_stem.get(_stem(chosen[0])) or next(iter(shared), "")

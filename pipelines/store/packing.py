@@ -13,51 +13,52 @@ import numpy as np
 from filelock import FileLock
 
 from fastssl.errors import UserError, first_few
-from fastssl.pipelines.sources import open_source
+from fastssl.pipelines.sources import is_zip, open_source
 from fastssl.pipelines.sources.datasets import Datasets, from_datasets
-from fastssl.pipelines.sources.folders import walk
+from fastssl.pipelines.sources.labels import NO_LABELING, Labeling
+from fastssl.pipelines.sources.listing import list_files
 from fastssl.pipelines.sources.source import Source
 from fastssl.pipelines.store import shards, writer
 from fastssl.pipelines.store.shards import PackedData, is_packed
 from fastssl.runtime.console import say
-from fastssl.runtime.files import PathLike, cache_folder, new_folder, sha256, writing
+from fastssl.runtime.files import PathLike, cache_folder, new_folder, writing
 from fastssl.runtime.signals import on_stop_signals, stop_now
 
 CACHED_MAX_SIDE = 1024  # for training images packed on first use; decoding whole camera files would starve the model
 NAMED_REJECTS = 20
 
 
-def open_data(location: PathLike | Datasets, labels: PathLike | None = None) -> PackedData:
+def open_data(location: PathLike | Datasets, labeling: Labeling = NO_LABELING) -> PackedData:
     """A packed folder as it is, or a source folder or Dataset through the cache."""
     if not isinstance(location, str | os.PathLike):
         with _cache_scratch() as scratch:
-            source, digest = _dataset_source(location, Path(scratch), labels)
+            source, digest = _dataset_source(location, Path(scratch), labeling)
             return _cached(f"dataset-{digest[:16]}", lambda _: source)
     folder = Path(location).expanduser().resolve()
     if is_packed(folder):
-        if labels:
-            raise UserError(f"{location} is packed, with its labels. --labels goes with a folder of images.")
+        if labeling != NO_LABELING:
+            raise UserError(f"{location} is packed, with its labels. --labels and --classes go with its source.")
         return PackedData(folder)
-    if not folder.is_dir():
+    if not folder.is_dir() and not is_zip(folder):
         raise UserError(f"No folder at {location}. Give a folder of images, or one that `fastssl pack` wrote.")
     if (folder / shards.INDEX).exists() and (folder / shards.PATHS).exists():
         raise UserError(f"{folder / shards.MANIFEST} is missing. Restore it, or pack again.")
-    listing = hashlib.sha256(os.fsencode(f"{folder}\0{labels and sha256(_label_file(labels))}"))
-    for name, status in walk(folder):
+    listing = hashlib.sha256(os.fsencode(f"{folder}\0{labeling.digest()}"))
+    for name, status in (list_files(folder, []) if folder.is_dir() else {"": folder.stat()}).items():
         listing.update(os.fsencode(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0"))
-    return _cached(f"{folder.name[:40]}-{listing.hexdigest()[:16]}", partial(read_source, folder, labels, None))
+    return _cached(f"{folder.name[:40]}-{listing.hexdigest()[:16]}", partial(read_source, folder, labeling, None))
 
 
-def read_source(src: PathLike | Datasets, labels: PathLike | None, root: PathLike | None, scratch: Path) -> Source:
+def read_source(src: PathLike | Datasets, labeling: Labeling, root: PathLike | None, scratch: Path) -> Source:
     """`root` is where torchvision keeps its downloads."""
     if not isinstance(src, str | os.PathLike):
-        return _dataset_source(src, scratch, labels)[0]
+        return _dataset_source(src, scratch, labeling)[0]
     downloads = Path(root or cache_folder() / "downloads").expanduser()
-    return open_source(str(src), scratch, downloads, _label_file(labels) if labels else None)
+    return open_source(str(src), scratch, downloads, labeling)
 
 
-def _dataset_source(datasets: Datasets, scratch: Path, labels: PathLike | None) -> tuple[Source, str]:
-    if labels:
+def _dataset_source(datasets: Datasets, scratch: Path, labeling: Labeling) -> tuple[Source, str]:
+    if labeling != NO_LABELING:
         raise UserError("A Dataset brings its own labels. A label file goes with a folder of images.")
     return from_datasets(datasets, scratch)
 
@@ -85,18 +86,14 @@ def pack_into(
 ) -> PackedData:
     """`read` lists the source, given a folder that lasts until it is packed."""
     with on_stop_signals(stop_now), new_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
-        writer.write(read(Path(scratch)), folder, max_sides, keep_duplicates)
+        source = read(Path(scratch))
+        say(source.understood(), any_rank=True)
+        writer.write(source, folder, max_sides, keep_duplicates)
     data = PackedData(out)
     counts = ", ".join(f"{span['count']:,} {split}" for split, span in data.manifest["splits"].items() if span["count"])
     packed = f"Packed {counts} images in {len(data.classes):,} classes into {out}."
     say("\n".join([packed, *_oddities(data)]), any_rank=True)
     return data
-
-
-def _label_file(labels: PathLike) -> Path:
-    if not (path := Path(labels).expanduser()).is_file():
-        raise UserError(f"No label file at {labels}.")
-    return path
 
 
 def _oddities(data: PackedData) -> Iterator[str]:

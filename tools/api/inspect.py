@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from fastssl.errors import UserError
+from fastssl.pipelines.sources.labels import Labeling
 from fastssl.pipelines.store.packing import NAMED_REJECTS, open_data
 from fastssl.pipelines.store.shards import SPLITS
 from fastssl.runtime.console import say, table
@@ -21,9 +22,9 @@ DRAWN_IMAGES, TILE, GAP = 8, 128, 4
 DRAWN_VIEWS: tuple["View", ...] = ("plain", "weak", "weak", "strong", "strong", "strong")
 
 
-def inspect(location: PathLike) -> dict[str, Any]:
+def inspect(location: PathLike, **labeling: Any) -> dict[str, Any]:
     """Verify every checksum, and count."""
-    data = open_data(location)
+    data = open_data(location, Labeling(**labeling))
     data.verify()
     splits = {}
     for split in SPLITS:
@@ -85,7 +86,9 @@ def draw_views(location: PathLike, out: PathLike, recipe: PathLike | None, setti
         raise UserError(f"{out} must end in .png.")
     if Path(out).exists():
         raise UserError(f"{out} already exists. Choose another name, or remove it first.")
-    recipe = recipe or ("tiny" if np.median(open_data(location).index["width"]) < SMALL_IMAGES else "finetune")
+    if not recipe:
+        data = open_data(location, Labeling(*map(settings.get, Labeling._fields)))
+        recipe = "tiny" if np.median(data.index["width"]) < SMALL_IMAGES else "finetune"
     setup = set_up(recipe, location, settings)
     policy, random = setup.settings.policy(), np.random.default_rng(setup.config.seed)
     ids = random.permutation(setup.selection.pool)[:DRAWN_IMAGES]

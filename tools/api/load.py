@@ -62,7 +62,7 @@ class Model:
         return np.array([numbers.get(name, -1) for name in data.classes] + [-1])[data.labels]
 
     def own_data(self) -> PackedData:
-        data = open_data(self.settings.data or "", self.settings.labels)
+        data = open_data(self.settings.data or "", self.settings.labeling())
         if not self.is_own(data):
             raise UserError(f"The images or labels in {self.settings.data} have changed since the run.")
         return data

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fastssl.errors import UserError
 from fastssl.pipelines.sources.datasets import Datasets
+from fastssl.pipelines.sources.labels import Labeling
 from fastssl.pipelines.store.packing import pack_into, read_source
 from fastssl.pipelines.store.shards import SPLITS, PackedData
 from fastssl.runtime.files import PathLike
@@ -15,6 +16,9 @@ def pack(
     out: PathLike,
     *,
     labels: PathLike | None = None,
+    path_column: str | int | None = None,
+    label_column: str | int | None = None,
+    classes: PathLike | None = None,
     max_side: int | None = None,
     keep_duplicates: bool = False,
     root: PathLike | None = None,
@@ -22,5 +26,5 @@ def pack(
     """Write `src` as webdataset shards in the new folder `out`. `root` is where torchvision keeps its downloads."""
     if max_side is not None and max_side < 8:
         raise UserError(f"--max-side is {max_side}; it must be 8 or more.")
-    read = partial(read_source, src, labels, root)
+    read = partial(read_source, src, Labeling(labels, path_column, label_column, classes), root)
     return pack_into(Path(out).expanduser(), read, dict.fromkeys(SPLITS, max_side), keep_duplicates)

@@ -15,11 +15,14 @@ from torch import Tensor
 
 from fastssl.errors import UserError
 from fastssl.pipelines.engines import EngineName
-from fastssl.pipelines.images import BadImage, Stored, from_memory, is_image_name, read_file, standardise
+from fastssl.pipelines.images import BadImage, Stored, from_memory, read_file, standardise
 from fastssl.pipelines.prefetch import prefetched
 from fastssl.pipelines.renderer import scoring_batch_size
-from fastssl.pipelines.sources.folders import walk
-from fastssl.pipelines.store.packing import open_data
+from fastssl.pipelines.sources.folders import place_images
+from fastssl.pipelines.sources.labels import Labeling, tidy
+from fastssl.pipelines.sources.listing import images_among, list_files
+from fastssl.pipelines.sources.source import Source
+from fastssl.pipelines.sources.tables import FORMULA_STARTS
 from fastssl.pipelines.store.shards import PackedData, is_packed
 from fastssl.runtime.console import Progress, say
 from fastssl.runtime.files import PathLike, write_atomic
@@ -28,7 +31,6 @@ from fastssl.tools.api.load import Model, as_model
 
 Input = PathLike | Image.Image | np.ndarray | Tensor
 Row = dict[str, Any]
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Loose(NamedTuple):
@@ -76,7 +78,7 @@ def predict(
         raise UserError("--top-k, --label-next and --suspect must be 1 or more.")
 
     model = as_model(run, engine=engine, device=device)
-    batches = _score(model, given)
+    batches = _score(model, given, wants_labels=bool(label_next or suspect))
     if label_next:
         rows = _worth_labeling(batches, model.classes, top_k)[:label_next]
     elif suspect:
@@ -95,7 +97,7 @@ def _as_list(inputs: Any) -> list[Any]:
     return [inputs] if is_one else list(inputs)
 
 
-def _score(model: Model, inputs: list[Any]) -> Iterator[Scored]:
+def _score(model: Model, inputs: list[Any], wants_labels: bool) -> Iterator[Scored]:
     packed, loose = [], []
     for number, one in enumerate(inputs):
         if not isinstance(one, Path):
@@ -103,7 +105,7 @@ def _score(model: Model, inputs: list[Any]) -> Iterator[Scored]:
         elif is_packed(one):
             packed.append(PackedData(one))
         else:
-            loose += [Loose(path, label) for path, label in _files(one, model)]
+            loose += [Loose(path, label) for path, label in _files(one, model, wants_labels)]
     scored = 0
     for batch in itertools.chain(_score_loose(model, loose), *(_score_packed(model, data) for data in packed)):
         scored += len(batch.paths)
@@ -112,23 +114,24 @@ def _score(model: Model, inputs: list[Any]) -> Iterator[Scored]:
         raise UserError(f"No usable image in {', '.join(map(str, inputs)) or 'the input'}.")
 
 
-def _files(place: Path, model: Model) -> list[tuple[str, int]]:
-    """Each image with its label: from the run's label file, or else the outermost folder named after a class."""
+def _files(place: Path, model: Model, wants_labels: bool) -> list[tuple[str, int]]:
+    """Each image with its label, by the rules that training reads labels with."""
     numbers = {name: number for number, name in enumerate(model.classes)}
-
-    def label(folders: list[str]) -> int:
-        # A class of trains must not claim the whole of train/.
-        named = [name for name in folders if name in numbers or name.lower().startswith("unlabel")]
-        return numbers.get(named[1] if len(named) > 1 and named[0] == "train" else named[0], -1) if named else -1
-
     if not place.is_dir():
-        return [(str(place), label([place.parent.name]))]
-    names = [name for name, _ in walk(place) if is_image_name(name) or "." not in name.rpartition("/")[2]]
-    if (labels := model.settings.labels) and os.path.isfile(labels) and str(place.resolve()) == model.settings.data:
-        data = open_data(place, labels)
-        listed = dict(zip(data.paths(), model.labels_in(data).tolist()))
-        return [(os.path.join(place, name), listed.get(name, -1)) for name in names]
-    return [(os.path.join(place, name), label([place.name, *name.split("/")[:-1]])) for name in names]
+        return [(str(place), numbers.get(tidy(place.absolute().parent.name), -1))]
+    source = Source(str(place), root=str(place.resolve()))
+    files = list_files(place, source.rejects)
+    for reject in source.rejects:
+        say(f"Skipped {place / reject.path}: {reject.reason}")
+    if not wants_labels:
+        return [(os.path.join(place, name), -1) for name in images_among(files)]
+    labeling = model.settings.labeling()
+    if source.root != model.settings.data:
+        labeling = Labeling(classes=labeling.classes)
+    labels = {name: entry.label for name, entry in place_images(source, files, labeling, model.classes).items()}
+    # A class's own folder may be the input.
+    otherwise = None if any(labels.values()) else tidy(place.resolve().name)
+    return [(os.path.join(place, name), numbers.get(label or otherwise or "", -1)) for name, label in labels.items()]
 
 
 def _score_loose(model: Model, images: list[Loose]) -> Iterator[Scored]:

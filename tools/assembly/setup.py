@@ -48,13 +48,13 @@ def set_up(recipe: PathLike, data: Any, given: dict[str, Any], stored: Config | 
     if config.labeled_list and not Path(config.labeled_list).expanduser().is_file():
         raise UserError(f"No file at {config.labeled_list}. Set labeled_list to a file that lists the labeled images.")
     if data is not None and not is_path:
-        packed = open_data(data, config.labels)
+        packed = open_data(data, config.labeling())
         config = config.model_copy(update={"data": str(packed.folder)})
     elif config.data:
-        packed = open_data(config.data, config.labels)
+        packed = open_data(config.data, config.labeling())
     else:
         raise UserError("No data was given. Add --data FOLDER.")
-    paths = {"data": config.data, "labels": config.labels, "labeled_list": config.labeled_list}
+    paths = {key: getattr(config, key) for key in ("data", "labels", "classes", "labeled_list")}
     config = config.model_copy(update={k: str(Path(v).expanduser().resolve()) for k, v in paths.items() if v})
     selection = select(packed, config)
     has_budget = config.steps == "auto" and bool(config.minutes or config.petaflops) and not stored

@@ -10,6 +10,7 @@ from fastssl.errors import UserError
 from fastssl.runtime.console import is_first_rank
 
 Arguments = argparse.Namespace
+LABELING = ("labels", "path_column", "label_column", "classes")
 NOT_SETTINGS = ["recipe", "data", "out", "methods", "seeds", "parts", "seconds", "trace", "views", "imports"]
 
 
@@ -18,12 +19,16 @@ def _settings(arguments: Arguments) -> dict[str, Any]:
 
     flags = {
         key: getattr(arguments, key, None)
-        for key in ("method", "labels", "labels_per_class", "steps", "minutes", "seed", "engine")
+        for key in ("method", *LABELING, "labels_per_class", "steps", "minutes", "seed", "engine")
     }
     settings = parse_settings(arguments.words)
     if clash := settings.keys() & set(NOT_SETTINGS):
         raise UserError(f"'{min(clash)}' is not a key=value setting; see --help.")
     return settings | {key: value for key, value in flags.items() if value is not None}
+
+
+def _labeling(arguments: Arguments) -> dict[str, Any]:
+    return {key: getattr(arguments, key) for key in LABELING}
 
 
 def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
@@ -40,7 +45,7 @@ def run_demo(arguments: Arguments) -> None:
 
 def run_pack(a: Arguments) -> None:
     """Convert images to webdataset shards."""
-    fastssl.pack(a.src, a.out, labels=a.labels, max_side=a.max_side, keep_duplicates=a.keep_duplicates, root=a.root)
+    fastssl.pack(a.src, a.out, max_side=a.max_side, keep_duplicates=a.keep_duplicates, root=a.root, **_labeling(a))
 
 
 def run_inspect(arguments: Arguments) -> None:
@@ -48,9 +53,9 @@ def run_inspect(arguments: Arguments) -> None:
     from fastssl.tools.api.inspect import as_text, draw_views, inspect
 
     settings = _settings(arguments)
-    if (settings or arguments.recipe) and not arguments.views:
+    if (settings.keys() - set(LABELING) or arguments.recipe) and not arguments.views:
         raise UserError("A recipe and settings go with --views FILE.png.")
-    _print(inspect(arguments.data), arguments.json, as_text)
+    _print(inspect(arguments.data, **_labeling(arguments)), arguments.json, as_text)
     if arguments.views:
         draw_views(arguments.data, arguments.views, arguments.recipe, settings)
 

@@ -9,7 +9,7 @@ from fastssl.tools.cli import commands
 from fastssl.tools.cli.commands import Arguments
 
 ENGINES = ["dali", "torch"]
-LABELS_HELP = "a CSV or TSV with the columns path, label and, if you like, split"
+LABELS_HELP = "a CSV, TSV, JSON Lines or .xlsx file with the columns path, label and, if you like, split"
 SETTINGS_HELP = "Any setting can follow as key=value, such as lr=0.01, model=resnet18 or method.threshold=0.9."
 IMPORT_HELP = "first run this module or .py file, which registers a network of your own"
 
@@ -36,10 +36,16 @@ def make_parser() -> argparse.ArgumentParser:
             sub.add_argument("--import", dest="imports", action="append", metavar="MODULE", help=IMPORT_HELP)
         return sub.add_argument
 
+    def labeling(add: Callable[..., Any]) -> None:
+        add("--labels", metavar="FILE", help=LABELS_HELP)
+        add("--path-column", metavar="NAME", help="its column of paths, by name or by number from 1")
+        add("--label-column", metavar="NAME", help="the column of labels there, or in parquet or JSON")
+        add("--classes", metavar="FILE", help="the classes, one a line; it names numbered ones")
+
     def training(add: Callable[..., Any], one_run: bool = True) -> None:
         add("recipe", metavar="RECIPE", help="finetune, sprint, tiny, cifar10, imagenet, ... or a YAML file")
         add("--data", help="a folder of images, or a packed one")
-        add("--labels", metavar="FILE", help=LABELS_HELP)
+        labeling(add)
         add("--labels-per-class", type=int, metavar="N", help="use only N labels of each class")
         add("--steps", type=int, metavar="N", help="every schedule scales with it")
         add("--minutes", type=float, metavar="N", help="in place of --steps: as many as fit into this time")
@@ -56,15 +62,20 @@ def make_parser() -> argparse.ArgumentParser:
     add("--out", metavar="RUN", help="keep the FlexMatch run here")
 
     add = command(commands.run_pack)
-    add("src", metavar="SRC", help="a folder, tar shards such as 'train-{000..099}.tar', parquet, or torchvision:NAME")
+    add(
+        "src",
+        metavar="SRC",
+        help="a folder, a zip, shards such as 'train-{000..099}.tar', parquet, or torchvision:NAME",
+    )
     add("out", metavar="OUT", help="a new folder")
-    add("--labels", metavar="FILE", help=LABELS_HELP)
+    labeling(add)
     add("--max-side", type=int, metavar="N", help="shrink images whose longer side is over N pixels")
     add("--keep-duplicates", action="store_true", help="keep training images that are also in val or test")
     add("--root", metavar="DIR", help="where torchvision keeps its downloads")
 
     add = command(commands.run_inspect, settings=True)
     add("data", metavar="DATA")
+    labeling(add)
     add("--json", action="store_true")
     add("--views", metavar="FILE.png", help="draw some images beside their weak and strong views")
     add("--recipe", help="whose views to draw")
