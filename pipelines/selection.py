@@ -14,7 +14,7 @@ from fastssl.pipelines.store.shards import EVALUATION_SPLITS, NO_LABEL, PackedDa
 from fastssl.runtime.files import read_text
 from fastssl.settings import Settings
 
-MIN_TO_HOLD_OUT = 10  # labels in a class
+MIN_TO_HOLD_OUT, FEWEST_HELD_OUT = 10, 2  # different pictures in a class
 
 
 class SelectionConfig(Settings):
@@ -22,6 +22,7 @@ class SelectionConfig(Settings):
     labels_per_class: PositiveInt | None = None
     labeled_list: str | None = None
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0
+    keep_duplicates: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,45 +38,41 @@ class Selection:
         return hashlib.sha256(self.pool[self.labeled].tobytes() + self.evaluation.tobytes()).hexdigest()
 
 
-def select(data: PackedData, config: SelectionConfig) -> Selection:
-    pool = data.ids("train", "unlabeled")
+def select(data: PackedData, config: SelectionConfig, as_version_1: bool = False) -> Selection:
+    """A run that began on data of version 1 keeps the holdout that its seed drew."""
+    pool = data.pool
     known = pool[data.labels[pool] != NO_LABEL]
     if len(data.classes) < 2 or not len(known):
         raise UserError(
             f"{data.manifest['source']} needs labeled training images, and two classes or more. "
             "Put them in a folder a class, or pack with --labels FILE."
         )
+    split = next((split for split in EVALUATION_SPLITS if len(data.ids(split))), None)
+    evaluation = data.ids(split) if split else pool[:0]
+    holds_out = bool(config.holdout) and not split
+    spare = _spare_by_content(data, known, config.holdout) if holds_out and not as_version_1 else pool[:0]
+
     # Each image's turn within its class, in a seeded order, so that a smaller subset lies within a larger one.
     known = np.random.default_rng(config.seed).permutation(known)
-    known = known[np.argsort(data.labels[known], kind="stable")]
+    groups = data.groups if holds_out else None
+    is_spare = np.zeros(len(known), bool) if groups is None else np.isin(groups[known], groups[spare])
+    known = known[np.lexsort((is_spare, data.labels[known]))]
     labels = data.labels[known]
     counts = np.bincount(labels, minlength=len(data.classes))
     turn = np.arange(len(known)) - (np.cumsum(counts) - counts)[labels]
+    given = _given(data, config, known, turn, counts)
 
-    if config.labeled_list:
-        given = np.isin(known, _listed(data, Path(config.labeled_list), known))
-    elif config.labels_per_class:
-        given = turn < config.labels_per_class
-        if short := [f"'{data.classes[c]}' has {counts[c]}" for c in np.flatnonzero(counts < config.labels_per_class)]:
-            raise UserError(
-                f"Too few labeled images for labels_per_class={config.labels_per_class}: {first_few(short)}. "
-                "Lower it, or set labels_per_class=null to use every label."
-            )
-    else:
-        given = np.ones(len(known), bool)
-
-    split = next((split for split in EVALUATION_SPLITS if len(data.ids(split))), None)
-    evaluation = data.ids(split) if split else pool[:0]
-    if not split and config.holdout:
-        spare = np.where(counts >= MIN_TO_HOLD_OUT, (counts * config.holdout).astype(int), 0)
-        held = turn >= (counts - spare)[labels]
-        if config.labels_per_class or config.labeled_list:
-            held &= ~given
-        if held.any():
-            split, evaluation, given = "holdout", np.sort(known[held]), given & ~held
-            # A copy of a held-out file would leak it into training.
-            content = data.index["crc32"].astype(np.int64) << 31 | data.index["size"]
-            pool = pool[~np.isin(content[pool], content[evaluation])]
+    if groups is not None:
+        is_subset = bool(config.labels_per_class or config.labeled_list)
+        if as_version_1:
+            kept = counts - np.where(counts >= MIN_TO_HOLD_OUT, (counts * config.holdout).astype(int), 0)
+            evaluation = np.sort(known[(turn >= kept[labels]) & ~(given & is_subset)])
+        else:
+            spare = spare[~np.isin(groups[spare], groups[known[given & is_subset]])]
+            held = np.bincount(data.labels[spare], minlength=len(counts))
+            evaluation = spare if held[counts > 0].min() >= FEWEST_HELD_OUT else evaluation
+        if len(evaluation):
+            split, pool = "holdout", pool[~np.isin(groups[pool], groups[evaluation])]  # a copy would leak it
             given &= np.isin(known, pool)
 
     labeled = np.searchsorted(pool, np.sort(known[given]))
@@ -83,6 +80,38 @@ def select(data: PackedData, config: SelectionConfig) -> Selection:
     labels = hidden[labeled].astype(np.int64)
     hidden[labeled] = NO_LABEL
     return Selection(pool, labeled, labels, hidden, evaluation, split)
+
+
+def _given(
+    data: PackedData, config: SelectionConfig, known: np.ndarray, turn: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    """Which of the `known` labels the settings let the run see."""
+    if config.labeled_list:
+        return np.isin(known, _listed(data, Path(config.labeled_list), known))
+    if not config.labels_per_class:
+        return np.ones(len(known), bool)
+    if short := [f"'{data.classes[c]}' has {counts[c]}" for c in np.flatnonzero(counts < config.labels_per_class)]:
+        raise UserError(
+            f"Too few labeled images for labels_per_class={config.labels_per_class}: {first_few(short)}. "
+            "Lower it, or set labels_per_class=null to use every label."
+        )
+    return turn < config.labels_per_class
+
+
+def _spare_by_content(data: PackedData, known: np.ndarray, share: float) -> np.ndarray:
+    """One image of each group of copies whose hash is low, so that later labels change no earlier choice."""
+    by_digest = known[np.argsort(data.digests[known], kind="stable")]
+    groups, first = np.unique(data.groups[by_digest], return_index=True)
+    # A group's number is its smallest digest, which would favour large groups without mixing.
+    hashes = groups * np.uint64(0x9E3779B97F4A7C15) / 2.0**64
+    ids, hashes = by_digest[first][np.argsort(hashes)], np.sort(hashes)
+    labels, chosen = data.labels[ids], []
+    for label in np.unique(data.labels[known]):
+        rows = np.flatnonzero(labels == label)
+        if len(rows) < MIN_TO_HOLD_OUT:
+            return known[:0]
+        chosen.append(ids[rows[: np.clip((hashes[rows] < share).sum(), FEWEST_HELD_OUT, len(rows) // 2)]])
+    return np.sort(np.concatenate(chosen))
 
 
 def _listed(data: PackedData, path: Path, known: np.ndarray) -> list[int]:

@@ -1,5 +1,6 @@
 # FlexMatch's ImageNet setting.
 model: resnet50
+keep_duplicates: true
 image_size: 224
 labels_per_class: 100
 batch_size: 128

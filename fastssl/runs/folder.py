@@ -1,16 +1,26 @@
 """The run folder. It holds text and plain tensors, so reading one runs no stored code."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
 from torch import Tensor
 
 from fastssl.errors import UserError
 from fastssl.runs.checkpoints import Checkpoints, load_tensors
 from fastssl.runtime.console import say
-from fastssl.runtime.files import PathLike, read_json
+from fastssl.runtime.files import PathLike, read_json, write_atomic
 
 VERSION = 2
+
+
+class Images(NamedTuple):
+    """Keys of the content of the images that a run learns from, and of those that it is scored on."""
+
+    learned: np.ndarray
+    evaluation: np.ndarray
 
 
 class Run:
@@ -20,6 +30,7 @@ class Run:
         self.config_path = self.folder / "config.yaml"
         self.metrics_path = self.folder / "metrics.jsonl"
         self.weights_path = self.folder / "model.safetensors"
+        self.images_path = self.folder / "images.safetensors"
         self.result_path = self.folder / "result.json"
         self.trackers_path = self.folder / "trackers"
         self.lock_path = self.folder / ".lock"
@@ -30,6 +41,22 @@ class Run:
         if not self.card_path.is_file():
             raise UserError(f"No run at {self.folder}. Give the folder that `fastssl train --out` wrote.")
         return read_json(self.card_path, VERSION)
+
+    def began_on_version_1(self) -> bool:
+        """Whether its images were packed, and its holdout drawn, by the rules of that version of the data."""
+        return self.card().get("data_rules", 1) == 1
+
+    def remember(self, images: Images) -> None:
+        write_atomic(self.images_path, safetensors.numpy.save(images._asdict()))
+
+    def images(self) -> Images | None:
+        """None for a run of version 1."""
+        if not self.images_path.exists():
+            return None
+        try:
+            return Images(**safetensors.numpy.load(self.images_path.read_bytes()))
+        except (SafetensorError, TypeError) as error:
+            raise UserError(f"{self.images_path} is damaged. Restore it, or remove it.") from error
 
     def result(self) -> dict[str, Any] | None:
         """None until the run is finished."""

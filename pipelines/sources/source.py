@@ -21,6 +21,9 @@ class Item(NamedTuple):
     file: str | None = None  # None: the file called `name` under the source's root
     offset: int = 0
 
+    def location(self, root: str) -> tuple[str, int, int]:
+        return self.file or f"{root}/{self.name}", self.offset, self.size
+
 
 class Reject(NamedTuple):
     path: str

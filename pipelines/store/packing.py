@@ -10,43 +10,92 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from fastssl.errors import UserError, first_few
-from fastssl.pipelines.sources import is_zip, open_source
+from fastssl.pipelines.depth import Scale
+from fastssl.pipelines.images import FORMATS, Conversion
+from fastssl.pipelines.sources import holds_loose_images, is_zip, open_source
 from fastssl.pipelines.sources.datasets import Datasets, from_datasets
+from fastssl.pipelines.sources.folders import from_folder
 from fastssl.pipelines.sources.labels import NO_LABELING, Labeling
-from fastssl.pipelines.sources.listing import list_files
+from fastssl.pipelines.sources.listing import Files, list_files
 from fastssl.pipelines.sources.source import Source
-from fastssl.pipelines.store import shards, writer
+from fastssl.pipelines.store import cache, pixels, shards
+from fastssl.pipelines.store.folder_data import FolderData
 from fastssl.pipelines.store.shards import PackedData, is_packed
+from fastssl.pipelines.store.writer import Rules, write
 from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike, cache_folder, new_folder, writing
 from fastssl.runtime.signals import on_stop_signals, stop_now
 
-CACHED_MAX_SIDE = 1024  # for training images packed on first use; decoding whole camera files would starve the model
 NAMED_REJECTS = 20
+OUR_SUFFIXES = (".csv", ".jsonl", ".html", ".png")  # of what we may write beside shards or tables
 
 
-def open_data(location: PathLike | Datasets, labeling: Labeling = NO_LABELING) -> PackedData:
-    """A packed folder as it is, or a source folder or Dataset through the cache."""
+def open_data(
+    location: PathLike | Datasets,
+    labeling: Labeling = NO_LABELING,
+    scale: Scale | None = None,
+    as_version_1: bool = False,
+) -> PackedData:
+    """A packed folder as it is, or a source folder, zip or Dataset through the cache.
+
+    A run gives its `scale` for deep images, and says if it began on a folder as version 1 packed it.
+    """
+    rules = Rules(pixels.TRAINING._replace(scale=scale or {}))
     if not isinstance(location, str | os.PathLike):
         with _cache_scratch() as scratch:
             source, digest = _dataset_source(location, Path(scratch), labeling)
-            return _cached(f"dataset-{digest[:16]}", lambda _: source)
-    folder = Path(location).expanduser().resolve()
-    if is_packed(folder):
+            return _cached("dataset", _digest(digest, rules), lambda _: source, rules)
+    place = Path(location).expanduser().resolve()
+    if is_packed(place):
         if labeling != NO_LABELING:
             raise UserError(f"{location} is packed, with its labels. --labels and --classes go with its source.")
-        return PackedData(folder)
-    if not folder.is_dir() and not is_zip(folder):
+        return _open_packed(place)
+    if not place.is_dir() and not is_zip(place):
         raise UserError(f"No folder at {location}. Give a folder of images, or one that `fastssl pack` wrote.")
-    if (folder / shards.INDEX).exists() and (folder / shards.PATHS).exists():
-        raise UserError(f"{folder / shards.MANIFEST} is missing. Restore it, or pack again.")
-    listing = hashlib.sha256(os.fsencode(f"{folder}\0{labeling.digest()}"))
-    for name, status in (list_files(folder, []) if folder.is_dir() else {"": folder.stat()}).items():
+    if (place / shards.INDEX).exists() and (place / shards.PATHS).exists():
+        raise UserError(f"{place / shards.MANIFEST} is missing. Restore it, or pack again.")
+    source = Source(str(place), root=str(place))
+    files = list_files(place, source.rejects) if place.is_dir() else {place.name: place.stat()}
+    read = partial(read_source, place, labeling, None)
+    if as_version_1:
+        rules = Rules(Conversion(pixels.MAX_SIDE), as_version_1=True)
+        return _cached(place.name, _listing_digest(place, files, labeling), read, rules)
+    if place.is_dir() and holds_loose_images(place, files, labeling):
+        return _open_folder(from_folder(source, files, labeling), files, scale or {})
+    files = {name: status for name, status in files.items() if "/" in name or not name.endswith(OUR_SUFFIXES)}
+    return _cached(place.name, _digest(_listing_digest(place, files, labeling), rules, FORMATS), read, rules)
+
+
+def _open_packed(folder: Path) -> PackedData:
+    if not cache.is_entry(folder):
+        return PackedData(folder)
+    with cache.locked(folder):
+        cache.lease(folder, data := PackedData(folder))
+    return data
+
+
+def _open_folder(source: Source, files: Files, scale: Scale) -> PackedData:
+    say(source.understood())
+    entry = cache.entry_for(Path(source.root).name, _digest(source.root, shards.VERSION))
+    with cache.locked(entry), on_stop_signals(stop_now):
+        cache.lease(entry, data := FolderData(source, pixels.Pixels(entry, files), scale))
+    cache.make_room()
+    for line in _oddities(data, "by fastssl inspect --json"):
+        say(line)
+    return data
+
+
+def _listing_digest(place: Path, files: Files, labeling: Labeling) -> str:
+    listing = hashlib.sha256(os.fsencode(f"{place}\0{labeling.digest()}"))
+    for name, status in files.items():
         listing.update(os.fsencode(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0"))
-    return _cached(f"{folder.name[:40]}-{listing.hexdigest()[:16]}", partial(read_source, folder, labeling, None))
+    return listing.hexdigest()
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 def read_source(src: PathLike | Datasets, labeling: Labeling, root: PathLike | None, scratch: Path) -> Source:
@@ -69,36 +118,31 @@ def _cache_scratch() -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix=".", dir=cache_folder())
 
 
-def _cached(name: str, read: Callable[[Path], Source]) -> PackedData:
-    """One process packs while any others wait."""
-    cached = cache_folder() / name
-    with writing(cached):
-        cached.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{cached}.lock"):
-        if is_packed(cached):
-            return PackedData(cached)
-        sides = {split: None if split in shards.EVALUATION_SPLITS else CACHED_MAX_SIDE for split in shards.SPLITS}
-        return pack_into(cached, read, sides)
+def _cached(name: str, digest: str, read: Callable[[Path], Source], rules: Rules) -> PackedData:
+    """A source that is packed whole, and again whenever its digest changes."""
+    entry = cache.entry_for(name, digest)
+    with cache.locked(entry):
+        cache.lease(entry, data := PackedData(entry) if is_packed(entry) else pack_into(entry, read, rules))
+    cache.make_room()
+    return data
 
 
-def pack_into(
-    out: Path, read: Callable[[Path], Source], max_sides: dict[str, int | None], keep_duplicates: bool = False
-) -> PackedData:
+def pack_into(out: Path, read: Callable[[Path], Source], rules: Rules) -> PackedData:
     """`read` lists the source, given a folder that lasts until it is packed."""
     with on_stop_signals(stop_now), new_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
         source = read(Path(scratch))
         say(source.understood(), any_rank=True)
-        writer.write(source, folder, max_sides, keep_duplicates)
+        write(source, folder, rules)
     data = PackedData(out)
     counts = ", ".join(f"{span['count']:,} {split}" for split, span in data.manifest["splits"].items() if span["count"])
     packed = f"Packed {counts} images in {len(data.classes):,} classes into {out}."
-    say("\n".join([packed, *_oddities(data)]), any_rank=True)
+    say("\n".join([packed, *_oddities(data, f"in {out / shards.REJECTS}")]), any_rank=True)
     return data
 
 
-def _oddities(data: PackedData) -> Iterator[str]:
+def _oddities(data: PackedData, listed: str) -> Iterator[str]:
     if rejects := sorted(data.rejects(), key=lambda reject: reject["reason"].startswith("not named")):
-        yield f"Left out {len(rejects):,}, all listed in {data.folder / shards.REJECTS}:"
+        yield f"Left out {len(rejects):,}, all listed {listed}:"
         for reject in rejects[:NAMED_REJECTS]:
             yield f"  {reject['path']}: {reject['reason']}"
     trained = np.bincount(data.labels[data.ids("train")] + 1, minlength=len(data.classes) + 1)[1:]

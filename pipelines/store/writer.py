@@ -3,162 +3,164 @@
 import hashlib
 import io
 import json
-import math
-import tarfile
-import zlib
-from collections.abc import Iterator
+import os
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from joblib import Parallel, delayed
 
 from fastssl.errors import UserError
-from fastssl.pipelines.images import BadImage, read_file, standardise
+from fastssl.pipelines.depth import PNG_START, Scale, scale_for
+from fastssl.pipelines.images import Conversion
 from fastssl.pipelines.sources.source import Item, Reject, Source
 from fastssl.pipelines.store import shards
-from fastssl.runtime.console import Progress
-from fastssl.runtime.files import sha256, sync, write_atomic, write_json, writing
-
-SHARD_BYTES, SHARD_SAMPLES = 2**28, 10_000
-POOL_WORTHY = 2**24  # with less work than this, starting processes takes longer than the job
-
-
-class Job(NamedTuple):
-    """One worker's share: it writes at most one shard."""
-
-    items: list[Item]
-    target: Path
-    root: str
-    in_place: bool
-    max_side: int | None
-    forbidden: np.ndarray  # sorted digests of images to leave out
+from fastssl.pipelines.store.converter import Part, ShardWriter, convert, measure
+from fastssl.pipelines.store.groups import copies_of_evaluation, find_links, group_keys
+from fastssl.pipelines.store.shards import EVALUATION_SPLITS, SPLITS, read_images
+from fastssl.runtime.files import sha256, write_atomic, write_json, writing
 
 
-class Part(NamedTuple):
-    """A finished shard."""
+class Rules(NamedTuple):
+    """How to pack. A conversion's `scale` holds for the kinds that it names; the others are measured."""
 
-    entry: dict[str, Any]
-    rows: np.ndarray
-    names: list[str]
-    digests: np.ndarray
+    training: Conversion = Conversion()
+    evaluation: Conversion = Conversion()
+    keep_duplicates: bool = False
+    as_version_1: bool = False  # the same images in the same order, for a run that began on data of that version
+
+    def conversion(self, split: str) -> Conversion:
+        return self.evaluation if split in EVALUATION_SPLITS else self.training
 
 
-def write(source: Source, folder: Path, max_sides: dict[str, int | None], keep_duplicates: bool) -> None:
-    """Pack into an empty folder. `max_sides` limits the size of each split's images."""
-    parts: list[Part] = []
-    rejects = list(source.rejects)
-    splits = {}
-    evaluation = np.empty(0, np.uint64)
-    workers = -1 if _work(source.items) > POOL_WORTHY else 1
-    with Progress("Packing", len(source.items), any_rank=True) as progress:
-        for split in shards.SPLITS:
-            if split == "train" and parts and not (keep_duplicates or source.published):
-                evaluation = np.unique(np.concatenate([part.digests for part in parts]))
-            groups = _groups([item for item in source.items if item.split == split], source.in_place)
-            jobs = (
-                Job(items, folder / f"{split}-{n:06d}.tar", source.root, source.in_place, max_sides[split], evaluation)
-                for n, items in enumerate(groups)
-            )
-            start = sum(len(part.rows) for part in parts)
-            results = Parallel(workers, return_as="generator", batch_size=1)(map(delayed(_run), jobs))
-            with closing(results):  # which ends the workers, if we leave early
-                for done, left_out in results:
-                    parts += done
-                    rejects += left_out
-                    progress.advance(sum(len(part.rows) for part in done) + len(left_out))
-            splits[split] = {"start": start, "count": sum(len(part.rows) for part in parts) - start}
-    if not parts:
-        cause = f" {rejects[0].path}: {rejects[0].reason}." if rejects else ""
-        raise UserError(f"No usable image in {source.origin}.{cause}")
-
-    for number, part in enumerate(parts):
-        part.rows["shard"] = number
-    index = np.concatenate([part.rows for part in parts])
-    saved = io.BytesIO()
-    np.save(saved, index)
-    write_atomic(folder / shards.INDEX, saved.getvalue())
+def write(source: Source, folder: Path, rules: Rules) -> None:
+    """Pack into an empty folder."""
+    scale = {} if rules.as_version_1 else {**scale_for(measure(source, source.items)), **rules.training.scale}
+    profiles = not (source.published or rules.as_version_1)
+    by_split, rejects = {}, list(source.rejects)
+    for split in SPLITS:
+        conversion = rules.conversion(split)._replace(scale=scale, profiles=profiles, keep_webp=source.in_place)
+        items = shuffled(source, split, rules.as_version_1)
+        by_split[split], left_out = convert(source, items, folder / split, conversion)
+        rejects += left_out
+    refuse_if_empty(source, sum(map(len, by_split.values())), rejects)
+    if not (source.published or rules.as_version_1):
+        _find_groups([part for parts in by_split.values() for part in parts])
+    copies: list[Part] = []
+    if not (source.published or rules.keep_duplicates):
+        copies, left_out = _set_copies_aside(by_split, folder)
+        rejects += left_out
+    parts = [part for parts in by_split.values() for part in parts] + ([] if rules.as_version_1 else copies)
+    index = _index(parts)
+    _save_array(folder / shards.INDEX, index)
+    _save_array(folder / shards.CONTENT, np.concatenate([part.content for part in parts]))
     write_atomic(folder / shards.PATHS, "".join("".join(f"{json.dumps(n)}\n" for n in part.names) for part in parts))
     write_atomic(folder / shards.REJECTS, "".join(json.dumps(reject._asdict()) + "\n" for reject in sorted(rejects)))
-    content = hashlib.sha256(json.dumps([source.classes, splits]).encode())
-    content.update(index["crc32"].tobytes() + index["label"].tobytes())
-    manifest = {
-        "version": shards.VERSION,
-        "source": source.origin,
-        "classes": source.classes,
-        "splits": splits,
-        "fingerprint": content.hexdigest(),
+    counts = {split: sum(len(part.rows) for part in parts) for split, parts in by_split.items()}
+    manifest = describe(source, counts, index, scale) | {
         "index_sha256": sha256(folder / shards.INDEX),
+        "content_sha256": sha256(folder / shards.CONTENT),
         "paths_sha256": sha256(folder / shards.PATHS),
-        "shards": [part.entry for part in parts],
+        "shards": [_entry(part, folder) for part in parts],
     }
     write_json(folder / shards.MANIFEST, manifest)
 
 
-def _work(items: list[Item]) -> int:
-    return sum(item.size + 2048 for item in items)  # an image costs about 2 KB of decoding however small it is
+def shuffled(source: Source, split: str, as_version_1: bool = False) -> list[Item]:
+    """A folder's files go by a hash of their names, so that one file more or less moves no other."""
+    items = [item for item in source.items if item.split == split]
+    if source.in_place:
+        return items
+    if as_version_1 or source.published or any(item.file for item in items):
+        return [items[i] for i in np.random.default_rng(0).permutation(len(items))]
+    return sorted(items, key=lambda item: hashlib.blake2b(os.fsencode(item.name), digest_size=8).digest())
 
 
-def _groups(items: list[Item], in_place: bool) -> Iterator[list[Item]]:
-    if in_place:
-        by_file: dict[str | None, list[Item]] = {}
-        for item in items:
-            by_file.setdefault(item.file, []).append(item)
-        yield from by_file.values()
-    elif items:
-        work = _work(items)
-        # Middling sets get more shards than they need, to use every core. No count depends on the machine.
-        count = max(work / SHARD_BYTES, len(items) / SHARD_SAMPLES, min(32, 2 * work / POOL_WORTHY))
-        order = np.random.default_rng(0).permutation(len(items))
-        for group in np.array_split(order, min(len(items), math.ceil(count))):
-            yield [items[i] for i in group]
+def refuse_if_empty(source: Source, usable: int, rejects: list[Reject]) -> None:
+    if not usable:
+        cause = f" {rejects[0].path}: {rejects[0].reason}." if rejects else ""
+        raise UserError(f"No usable image in {source.origin}.{cause}")
 
 
-def _run(job: Job) -> tuple[list[Part], list[Reject]]:
-    written: list[tuple] = []
-    kept: list[tuple] = []
-    rejects = []
-    with writing(job.target):
-        with tarfile.open(job.target, "w", format=tarfile.USTAR_FORMAT) as tar:
-            for item in job.items:
-                try:
-                    data = read_file(item.file or f"{job.root}/{item.name}", item.offset, item.size)
-                    digest = np.frombuffer(hashlib.sha256(data).digest(), np.uint64)[0]
-                    if job.forbidden.searchsorted(digest) != job.forbidden.searchsorted(digest, "right"):
-                        raise BadImage("the same bytes are in an evaluation split")
-                    image = standardise(data, job.max_side, keep_webp=job.in_place)
-                except BadImage as error:
-                    rejects.append(Reject(item.name, str(error)))
-                    continue
-                if job.in_place and image.data is data:
-                    offset, samples = item.offset, kept
-                else:
-                    key = f"{job.target.stem}-{len(written):06d}"  # dots and long names in keys break readers
-                    offset, samples = _add(tar, f"{key}.{image.extension}", image.data), written
-                    if item.label != shards.NO_LABEL:
-                        _add(tar, f"{key}.cls", b"%d" % item.label)
-                row = (0, offset, len(image.data), zlib.crc32(image.data), item.label, image.width, image.height)
-                samples.append((row, item.name, digest))
-        sync(job.target)
-    parts = [_part(Path(str(job.items[0].file)), str(job.items[0].file), kept)] if kept else []
-    if written:
-        parts.append(_part(job.target, job.target.name, written))
-    else:
-        job.target.unlink()
-    return parts, rejects
+def describe(source: Source, counts: dict[str, int], index: np.ndarray, scale: Scale) -> dict[str, Any]:
+    """The part of a manifest that says nothing of files. Any rows of the index after the splits' are the copies."""
+    starts = np.cumsum([0, *counts.values()]).tolist()
+    splits = {split: {"start": start, "count": count} for (split, count), start in zip(counts.items(), starts)}
+    content = hashlib.sha256(json.dumps([source.classes, splits]).encode())
+    content.update(index["crc32"].tobytes() + index["label"].tobytes())
+    return {
+        "version": shards.VERSION,
+        "source": source.origin,
+        "classes": source.classes,
+        "splits": splits,
+        "copies": len(index) - starts[-1],
+        "scale": scale,
+        "fingerprint": content.hexdigest(),
+    }
 
 
-def _add(tar: tarfile.TarFile, name: str, data: bytes) -> int:
-    """Append a member, and return where its content starts."""
-    offset = tar.offset + tarfile.BLOCKSIZE
-    member = tarfile.TarInfo(name)
-    member.size = len(data)
-    tar.addfile(member, io.BytesIO(data))
-    return offset
+def _index(parts: list[Part]) -> np.ndarray:
+    for number, part in enumerate(parts):
+        part.rows["shard"] = number
+    return np.concatenate([part.rows for part in parts])
 
 
-def _part(path: Path, listed_as: str, samples: list[tuple]) -> Part:
-    rows, names, digests = zip(*samples)
-    entry = {"path": listed_as, "samples": len(rows), "bytes": path.stat().st_size, "sha256": sha256(path)}
-    return Part(entry, np.array(list(rows), shards.ROW), list(names), np.array(digests, np.uint64))
+def _by_part(values: np.ndarray, parts: list[Part]) -> list[np.ndarray]:
+    return np.split(values, np.cumsum([len(part.rows) for part in parts])[:-1])
+
+
+def _find_groups(parts: list[Part]) -> None:
+    index, content = _index(parts), np.concatenate([part.content for part in parts])
+    paths = [part.path for part in parts]
+    links = find_links(content, lambda row: read_images(paths, index, np.array([row]))[row])
+    for part, groups in zip(parts, _by_part(group_keys(content["digest"], links), parts)):
+        part.content["group"] = groups
+
+
+def _set_copies_aside(by_split: dict[str, list[Part]], folder: Path) -> tuple[list[Part], list[Reject]]:
+    """Take the copies of evaluation images out of their splits' parts, and out of the shards that are ours."""
+    parts = [part for parts in by_split.values() for part in parts]
+    evaluated = sum(len(part.rows) for split in EVALUATION_SPLITS for part in by_split[split])
+    groups = np.concatenate([part.content["group"] for part in parts])
+    is_copy, rejects = copies_of_evaluation(groups, evaluated, [name for part in parts for name in part.names])
+    marks, copies = iter(_by_part(is_copy, parts)), list[Part]()
+    for split, before in by_split.items():
+        after = []
+        for part, marked in zip(before, marks):
+            if not marked.any():
+                after.append(part)
+                continue
+            aside, rest = part.only(marked), part.only(~marked)
+            if part.path.parent == folder:
+                aside = _rewritten(aside, folder / f"copies-{len(copies):06d}.tar")
+                rest = _rewritten(rest, part.path)
+            copies.append(aside)
+            after += [rest] if rest.names else []
+        by_split[split] = after
+    return copies, rejects
+
+
+def _rewritten(part: Part, target: Path) -> Part:
+    """The part's images alone, in a shard that replaces `target`."""
+    rows, partial = part.rows.copy(), target.with_suffix(".partial")
+    rows["shard"] = 0
+    with writing(target):
+        with closing(ShardWriter(partial, target.stem)) as shard:
+            for row, data in read_images([part.path], rows, np.arange(len(rows))).items():
+                extension = "png" if data.startswith(PNG_START) else "jpg"
+                rows["offset"][row] = shard.add(data, extension, int(rows["label"][row]))
+        target.unlink(missing_ok=True)
+        if not len(rows):
+            return part
+        partial.rename(target)
+    return part._replace(path=target, sha256=sha256(target), rows=rows)
+
+
+def _entry(part: Part, folder: Path) -> dict[str, Any]:
+    path = part.path.name if part.path.parent == folder else str(part.path)
+    return {"path": path, "samples": len(part.rows), "bytes": part.path.stat().st_size, "sha256": part.sha256}
+
+
+def _save_array(path: Path, array: np.ndarray) -> None:
+    np.save(saved := io.BytesIO(), array)
+    write_atomic(path, saved.getvalue())

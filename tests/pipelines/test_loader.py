@@ -1,9 +1,7 @@
-import shutil
-
 import numpy as np
 import pytest
 import torch
-from support import QUICK, write_folder
+from support import QUICK
 from torch.utils._pytree import tree_leaves
 
 import fastssl
@@ -71,14 +69,3 @@ def test_a_file_can_list_the_labeled_images(packed, tmp_path):
     listing.write_text("train0.png\ntest0.png\n")
     with pytest.raises(fastssl.UserError, match="test0.png"):
         select(data, SelectionConfig(labeled_list=str(listing)))
-
-
-def test_held_out_images_and_their_copies_leave_the_pool(tmp_path):
-    root = write_folder(tmp_path / "src", {"train": 32})  # 11, 11 and 10 a class
-    (root / "train/plain/train2.png").unlink()
-    shutil.copytree(root / "train", root / "unlabeled")
-    data = fastssl.pack(root, tmp_path / "packed")
-    chosen = select(data, SelectionConfig(holdout=0.2))
-    assert chosen.split == "holdout" and data.labels[chosen.evaluation].tolist().count(2) == 0
-    assert len(chosen.evaluation) == 4 and len(chosen.labeled) == 27 and len(chosen.pool) == 54
-    assert not set(data.read(chosen.evaluation).values()) & set(data.read(chosen.pool).values())

@@ -10,7 +10,7 @@ import webdataset
 from support import Job, contents, write_folder
 
 import fastssl
-from fastssl.pipelines.store import writer
+from fastssl.pipelines.store import converter
 from fastssl.pipelines.store.packing import open_data
 from fastssl.pipelines.store.shards import PackedData
 
@@ -45,8 +45,8 @@ def test_dalis_own_reader_reads_the_shards(folder, packed):
 
 
 def test_many_workers_and_more_shards_than_open_files(folder, packed, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_SAMPLES", 1)
-    monkeypatch.setattr(writer, "POOL_WORTHY", 1000)
+    monkeypatch.setattr(converter, "SHARD_SAMPLES", 1)
+    monkeypatch.setattr(converter, "POOL_WORTHY", 1000)
     data = fastssl.pack(folder, tmp_path / "out")
     assert len(data.shards) == 111 and contents(data) == contents(PackedData(packed))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -90,7 +90,7 @@ def test_a_source_folder_is_packed_once_and_again_when_it_changes(tmp_path):
     assert np.bincount(open_data(root).labels).tolist() == [2, 1, 3]
 
 
-@pytest.mark.parametrize("name", ["index.npy", "paths.jsonl", "train-000000.tar", "manifest.json"])
+@pytest.mark.parametrize("name", ["index.npy", "content.npy", "paths.jsonl", "train-000000.tar", "manifest.json"])
 def test_inspect_names_a_damaged_file(packed, tmp_path, refused, name):
     with (shutil.copytree(packed, tmp_path / "copy") / name).open("r+b") as file:
         file.write(b"?")

@@ -158,4 +158,5 @@ def test_a_label_file_serves_train_eval_and_predict(tmp_path, cli, refused):
         "14.png",
     ]
     labels.write_text("path,label,split\n" + "".join(rows[1:]))
-    assert "have changed since the run" in refused("eval", tmp_path / "run")
+    assert fastssl.evaluate(tmp_path / "run")["samples"] == 3
+    assert "not those that it started on" in refused(*train_words(root, tmp_path / "run"), "--labels", labels)

@@ -30,6 +30,7 @@ def export(run: PathLike | Model, out: PathLike, *, onnx: bool = False) -> Path:
         "num_classes": len(model.classes),
         "label_names": model.classes,
         "model_args": model.blueprint.options,
+        "pixel_scale": model.conversion.scale,
         "pretrained_cfg": {
             "input_size": [3, policy.size, policy.size],
             "fixed_input_size": card.get("fixed_input_size", False),

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, PngImagePlugin
 
 from fastssl.errors import UserError
+from fastssl.pipelines.images import OUR_MARK
 from fastssl.pipelines.sources.labels import Labeling
 from fastssl.pipelines.store.packing import NAMED_REJECTS, open_data
 from fastssl.pipelines.store.shards import SPLITS
@@ -41,8 +42,9 @@ def inspect(location: PathLike, **labeling: Any) -> dict[str, Any]:
         "sizes": {
             side: np.percentile(data.index[side], [0, 50, 100]).astype(int).tolist() for side in ("width", "height")
         },
+        "scale": data.scale,
         "shards": len(data.shards),
-        "bytes": sum(shard["bytes"] for shard in data.manifest["shards"]),
+        "bytes": sum(path.stat().st_size for path in set(data.shards)),
         "rejects": data.rejects(),
     }
 
@@ -69,6 +71,9 @@ def as_text(found: dict[str, Any]) -> str:
             "{}: {} to {} px, median {}".format(side.title(), *np.take(size, [0, 2, 1]))
             for side, size in found["sizes"].items()
         ),
+    ]
+    lines += [
+        f"Deep {kind} images: {black:g} is black and {white:g} white" for kind, (black, white) in found["scale"].items()
     ]
     if found["imbalance"]:
         lines.append(f"Imbalance: the largest class has {found['imbalance']:.1f} times the labels of the smallest")
@@ -100,6 +105,7 @@ def draw_views(location: PathLike, out: PathLike, recipe: PathLike | None, setti
         ImageDraw.Draw(sheet).text((column * pitch + GAP, 2), DRAWN_VIEWS[column], "black", font_size=14)
         for row, pixels in enumerate(engine.pixels(view)):
             sheet.paste(Image.fromarray(pixels).resize((TILE, TILE)), (column * pitch + GAP // 2, top + row * pitch))
-    sheet.save(picture := io.BytesIO(), "PNG")
+    (notes := PngImagePlugin.PngInfo()).add_text(*OUR_MARK)
+    sheet.save(picture := io.BytesIO(), "PNG", pnginfo=notes)
     write_atomic(Path(out), picture.getvalue())
     say(f"Drew the {recipe} recipe's views, from the {choice.name} engine, in {out}.")

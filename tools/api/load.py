@@ -13,8 +13,11 @@ from fastssl.features.embedding import embed
 from fastssl.networks import Student
 from fastssl.networks.factory import create_network, survey
 from fastssl.pipelines.engines import EngineName, why_no_dali
-from fastssl.pipelines.images import Stored
+from fastssl.pipelines.images import Conversion, Stored
 from fastssl.pipelines.renderer import Renderer
+from fastssl.pipelines.selection import Selection, select
+from fastssl.pipelines.sources.datasets import Datasets
+from fastssl.pipelines.sources.labels import NO_LABELING, Labeling
 from fastssl.pipelines.store.packing import open_data
 from fastssl.pipelines.store.shards import PackedData
 from fastssl.recipes.files import read_config
@@ -31,6 +34,7 @@ class Model:
     def __init__(self, run: Run, module: nn.Module | None, engine: EngineName | None, device: torch.device) -> None:
         self.run, self.card, self.device = run, run.card(), device
         self.classes: list[str] = self.card["classes"]
+        self.conversion = Conversion(scale=self.card.get("scale", {}), profiles=not run.began_on_version_1())
         config = read_config(run.config_path)
         self.settings = config.resolved()
         self.blueprint = self.settings.blueprint(len(self.classes), module)
@@ -61,11 +65,28 @@ class Model:
         numbers = {name: number for number, name in enumerate(self.classes)}
         return np.array([numbers.get(name, -1) for name in data.classes] + [-1])[data.labels]
 
+    def open(self, location: PathLike | Datasets, labeling: Labeling = NO_LABELING) -> PackedData:
+        """Any data, with its images stored as the run's were."""
+        data = open_data(location, labeling, self.conversion.scale, self.run.began_on_version_1())
+        for kind, (black, white) in self.conversion.scale.items():
+            if data.scale.get(kind, [black, white]) != [black, white]:
+                raise UserError(
+                    f"{location} was packed with another scale for its {kind} images than the run's {black:g} to "
+                    f"{white:g}. Give the folder of the images themselves."
+                )
+        return data
+
     def own_data(self) -> PackedData:
-        data = open_data(self.settings.data or "", self.settings.labeling())
+        """As it is now, which may not be as the run saw it."""
+        data = self.open(self.settings.data or "", self.settings.labeling())
+        if self.settings.keep_duplicates:
+            data.restore_copies()
+        return data
+
+    def selection(self, data: PackedData) -> Selection:
         if not self.is_own(data):
             raise UserError(f"The images or labels in {self.settings.data} have changed since the run.")
-        return data
+        return select(data, self.settings, self.run.began_on_version_1())
 
     def is_own(self, data: PackedData) -> bool:
         return data.manifest["fingerprint"] == self.card["data_fingerprint"]

@@ -4,10 +4,12 @@ from functools import partial
 from pathlib import Path
 
 from fastssl.errors import UserError
+from fastssl.pipelines.images import Conversion
 from fastssl.pipelines.sources.datasets import Datasets
 from fastssl.pipelines.sources.labels import Labeling
 from fastssl.pipelines.store.packing import pack_into, read_source
-from fastssl.pipelines.store.shards import SPLITS, PackedData
+from fastssl.pipelines.store.shards import PackedData
+from fastssl.pipelines.store.writer import Rules
 from fastssl.runtime.files import PathLike
 
 
@@ -27,4 +29,4 @@ def pack(
     if max_side is not None and max_side < 8:
         raise UserError(f"--max-side is {max_side}; it must be 8 or more.")
     read = partial(read_source, src, Labeling(labels, path_column, label_column, classes), root)
-    return pack_into(Path(out).expanduser(), read, dict.fromkeys(SPLITS, max_side), keep_duplicates)
+    return pack_into(Path(out).expanduser(), read, Rules(Conversion(max_side), Conversion(max_side), keep_duplicates))

@@ -31,6 +31,7 @@ from fastssl.tools.api.load import Model, as_model
 
 Input = PathLike | Image.Image | np.ndarray | Tensor
 Row = dict[str, Any]
+GROUP_BYTES = 2**23  # of files that one thread holds
 
 
 class Loose(NamedTuple):
@@ -103,7 +104,7 @@ def _score(model: Model, inputs: list[Any], wants_labels: bool) -> Iterator[Scor
         if not isinstance(one, Path):
             loose.append(Loose(str(number), -1, one))
         elif is_packed(one):
-            packed.append(PackedData(one))
+            packed.append(model.open(one))
         else:
             loose += [Loose(path, label) for path, label in _files(one, model, wants_labels)]
     scored = 0
@@ -139,7 +140,8 @@ def _score_loose(model: Model, images: list[Loose]) -> Iterator[Scored]:
         usable = []
         for one in group:
             try:
-                usable.append((one, standardise(read_file(one.path) if one.image is None else from_memory(one.image))))
+                data = read_file(one.path) if one.image is None else from_memory(one.image)
+                usable.append((one, standardise(data, model.conversion)))
             except BadImage as error:
                 if one.image is not None:  # the caller counts on a row for each
                     raise UserError(f"Input {one.path}: {error}.") from error
@@ -147,13 +149,27 @@ def _score_loose(model: Model, images: list[Loose]) -> Iterator[Scored]:
         return usable
 
     size, threads = scoring_batch_size(model.settings.image_size, model.device), min(8, host_threads(model.device))
-    groups = [images[start : start + size] for start in range(0, len(images), size)]
+    groups = list(_groups(images, size))
     with Progress("Predicting", len(images)) as progress:
         for group, usable in zip(groups, prefetched(read, groups, threads, threads)):
             if usable:
                 probs = model.output_for([stored for _, stored in usable]).logits.softmax(dim=1).cpu()
                 yield Scored([one.path for one, _ in usable], [one.label for one, _ in usable], probs)
             progress.advance(len(group))
+
+
+def _groups(images: list[Loose], size: int) -> Iterator[list[Loose]]:
+    """Batches, which are cut short where the files are large."""
+    group: list[Loose] = []
+    held = 0
+    for one in images:
+        group.append(one)
+        held += os.path.getsize(one.path) if one.image is None and os.path.isfile(one.path) else 0
+        if len(group) == size or held >= GROUP_BYTES:
+            yield group
+            group, held = [], 0
+    if group:
+        yield group
 
 
 def _score_packed(model: Model, data: PackedData) -> Iterator[Scored]:

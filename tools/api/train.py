@@ -7,6 +7,7 @@ from accelerate import Accelerator
 
 from fastssl.distributed import on_main, world_size
 from fastssl.errors import UserError
+from fastssl.pipelines.selection import MIN_TO_HOLD_OUT
 from fastssl.pipelines.sources.datasets import Datasets
 from fastssl.recipes import family
 from fastssl.recipes.auto import evaluation_interval
@@ -45,7 +46,9 @@ def train(
     if out is None:
         raise UserError("No run folder was given. Add --out RUN.")
     run = Run(out)
-    setup = set_up(recipe, data, machine_settings(accelerator) | settings, stored_config(run))
+    stored = stored_config(run)
+    as_version_1 = stored is not None and run.began_on_version_1()
+    setup = set_up(recipe, data, machine_settings(accelerator) | settings, stored, as_version_1)
     require_trackers(setup.config)
     with own_accelerator(setup.machine, setup.config.trackers, str(run.trackers_path)) as ours:
         if result := on_main(lambda: check(run, setup, family(recipe))):
@@ -113,4 +116,6 @@ def _announce(setup: Setup, engines: Engines, step: TrainStep) -> None:
     if selection.split == "holdout":
         say(f"With no val or test split, {len(selection.evaluation):,} labeled images are held out to score on.")
     elif not selection.split:
+        if settings.holdout:
+            say(f"Nothing is held out: every class would need {MIN_TO_HOLD_OUT} labels, with some to spare.")
         say("There is no evaluation split (val/ or test/), so training runs with no accuracy to report.")

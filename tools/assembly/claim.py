@@ -3,13 +3,14 @@
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 import fastssl
 from fastssl.errors import UserError
 from fastssl.recipes.config import FREE_TO_CHANGE, Config
 from fastssl.recipes.files import dump, read_config
-from fastssl.runs.folder import VERSION, Run
+from fastssl.runs.folder import VERSION, Images, Run
 from fastssl.runtime.files import write_atomic, write_json, writing
 from fastssl.settings import flatten
 from fastssl.tools.assembly.setup import Setup
@@ -61,15 +62,22 @@ def claim(run: Run, setup: Setup, family: str | None, held: ExitStack) -> dict[s
     card = _card(setup, family or (run.card().get("recipe") if run.has_learned() else None))
     write_atomic(run.config_path, dump(setup.config))
     write_json(run.card_path, card)
+    chosen = setup.selection
+    learned = chosen.pool if setup.method.views.unlabeled else chosen.pool[chosen.labeled]
+    run.remember(Images(setup.data.keys(learned), setup.data.keys(chosen.evaluation)))
     return None
 
 
 def _card(setup: Setup, family: str | None) -> dict[str, Any]:
+    evaluation_labels = setup.data.labels[setup.selection.evaluation]
     return {
         "version": VERSION,
         "fastssl": fastssl.__version__,
         "recipe": family,
         "classes": setup.data.classes,
+        "scale": setup.data.scale,
+        "data_rules": 1 if setup.as_version_1 else 2,
+        "evaluation_counts": np.bincount(evaluation_labels, minlength=len(setup.data.classes)).tolist(),
         "data_fingerprint": setup.data.manifest["fingerprint"],
         "selection_fingerprint": setup.selection.fingerprint(),
     }

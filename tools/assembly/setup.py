@@ -30,6 +30,7 @@ class Setup:
     selection: Selection
     machine: Machine
     has_budget: bool = False  # whose number of steps is still to be found
+    as_version_1: bool = False  # the run began on data that was packed by that version's rules
 
     @cached_property
     def settings(self) -> Resolved:
@@ -40,7 +41,9 @@ class Setup:
         return self.settings.blueprint(len(self.data.classes), self.module)
 
 
-def set_up(recipe: PathLike, data: Any, given: dict[str, Any], stored: Config | None = None) -> Setup:
+def set_up(
+    recipe: PathLike, data: Any, given: dict[str, Any], stored: Config | None = None, as_version_1: bool = False
+) -> Setup:
     """`data` is a path, a Dataset, or None where the recipe or the `stored` settings of a run name it."""
     is_path = isinstance(data, str | os.PathLike)
     config, method = resolve(recipe, given | ({"data": os.fspath(data)} if is_path else {}), stored)
@@ -51,17 +54,18 @@ def set_up(recipe: PathLike, data: Any, given: dict[str, Any], stored: Config | 
         packed = open_data(data, config.labeling())
         config = config.model_copy(update={"data": str(packed.folder)})
     elif config.data:
-        packed = open_data(config.data, config.labeling())
+        packed = open_data(config.data, config.labeling(), as_version_1=as_version_1)
     else:
         raise UserError("No data was given. Add --data FOLDER.")
     paths = {key: getattr(config, key) for key in ("data", "labels", "classes", "labeled_list")}
     config = config.model_copy(update={k: str(Path(v).expanduser().resolve()) for k, v in paths.items() if v})
-    selection = select(packed, config)
+    if config.keep_duplicates:
+        packed.restore_copies()
+    selection = select(packed, config, as_version_1)
     has_budget = config.steps == "auto" and bool(config.minutes or config.petaflops) and not stored
     config = fill_in(config, packed, selection, machine, stored)
     if config.image_start < 1 and model_card(config.model).fixed_input_size:
         raise UserError(f"{config.model} takes one image size only. Set image_start=1.")
     module = given.get("model")
-    return Setup(
-        config, method, module if isinstance(module, nn.Module) else None, packed, selection, machine, has_budget
-    )
+    module = module if isinstance(module, nn.Module) else None
+    return Setup(config, method, module, packed, selection, machine, has_budget, as_version_1)

@@ -65,6 +65,7 @@ def pack(folder: Path) -> None:
     tenfold.mkdir()
     np.save(tenfold / "index.npy", np.concatenate([data.index, np.tile(data.index[data.ids("train")], 9)]))
     manifest = json.loads(json.dumps(data.manifest)) | {"index_sha256": sha256(tenfold / "index.npy")}
+    manifest["version"] = 1  # which needs no content.npy
     manifest["splits"]["train"]["count"] *= 10
     for shard, path in zip(manifest["shards"], data.shards):
         shard["path"] = str(path.resolve())

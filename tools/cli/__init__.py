@@ -29,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return stop.exit_status
     except (UserError, OSError) as error:
         _tell(f"fastssl: {error}")
+    except MemoryError:
+        _tell("fastssl: Out of memory. Free some, or shrink the images with pack --max-side.")
     except RuntimeError as error:
         if "out of memory" in str(error) or "can't allocate memory" in str(error):
             _tell("fastssl: Out of memory. Set accumulate=2 or more, or lower batch_size or image_size.")

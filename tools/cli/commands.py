@@ -72,7 +72,8 @@ def run_eval(a: Arguments) -> None:
     """Score a run's final model."""
     from fastssl.tools.cli.scores import as_text
 
-    _print(fastssl.evaluate(a.run, a.data, split=a.split, engine=a.engine, device=a.device), a.json, as_text)
+    scores = fastssl.evaluate(a.run, a.data, split=a.split, engine=a.engine, device=a.device, **_labeling(a))
+    _print(scores, a.json, as_text)
 
 
 def run_predict(a: Arguments) -> None:

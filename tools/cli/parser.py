@@ -70,7 +70,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("out", metavar="OUT", help="a new folder")
     labeling(add)
     add("--max-side", type=int, metavar="N", help="shrink images whose longer side is over N pixels")
-    add("--keep-duplicates", action="store_true", help="keep training images that are also in val or test")
+    add("--keep-duplicates", action="store_true", help="keep training images that are copies of val or test images")
     add("--root", metavar="DIR", help="where torchvision keeps its downloads")
 
     add = command(commands.run_inspect, settings=True)
@@ -87,7 +87,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = command(commands.run_eval)
     add("run", metavar="RUN")
-    add("--data", help="other data than the run's own")
+    add("--data", help="other data than the run's own, or its new place")
+    labeling(add)
     add("--split", choices=["val", "test", "train"])
     add("--json", action="store_true")
     inference(add)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fastssl.features.embedding import joined
-from fastssl.pipelines.selection import select
 from fastssl.pipelines.store.shards import PackedData
 from fastssl.runs.folder import Run
 from fastssl.tools.api.load import load
@@ -53,7 +52,7 @@ class Probe:
 def probe(run: Run) -> Probe:
     model = load(run.folder)
     data = model.own_data()
-    selection, random = select(data, model.settings), np.random.default_rng(0)
+    selection, random = model.selection(data), np.random.default_rng(0)
 
     def see(ids: np.ndarray) -> Seen:
         logits, features = joined(model.outputs(data, ids, f"Looking at {run.folder}"))

@@ -1,0 +1,89 @@
+"""Finding images that are one picture, saved again in another format, quality or size.
+
+A small signature finds candidates in near-linear time, and their pixels decide.
+"""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+SIGNATURE_SIDE = 8
+SIGNATURE_BYTES = SIGNATURE_SIDE**2
+SEARCHED_FREQUENCIES = 4  # a side; a tree is quick only in few dimensions
+SIGNATURE_GAP = 3  # levels of 255, as a root mean square
+CANDIDATES = 3  # for each image
+ASPECT_GAP = 0.04
+DETAIL_SIDE, BLOCK = 64, 4
+# In every block, the pictures may differ by this many levels, plus this share of the block's own contrast.
+BLOCK_GAP, BLOCK_GAP_SHARE = 2.5, 0.25
+# Overall they may differ by this much. Between lossless files of one size, nothing explains more than rounding.
+OVERALL_GAP, LOSSLESS_GAP = 3, 1
+COLOUR_GAP = 12
+SMALLEST_SIDE, LEAST_CONTRAST = 16, 2  # with less, too little is left to tell a copy from a likeness
+
+
+def signature(image: Image.Image) -> bytes:
+    """A JPEG is decoded at a fraction of its size and cost, though every byte is read."""
+    _, box = image.draft("L", (DETAIL_SIDE, DETAIL_SIDE)) or (None, None)
+    grey = image if image.mode == "L" else image.convert("L")
+    return grey.resize((SIGNATURE_SIDE, SIGNATURE_SIDE), Image.Resampling.BILINEAR, box).tobytes()
+
+
+def candidates(signatures: np.ndarray, asked: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """(n, 2) pairs of a row of `asked` and another of `among`, whose signatures are close."""
+    from scipy.spatial import KDTree
+
+    if not len(asked) or not len(among):
+        return np.empty((0, 2), np.int64)
+    reach = SIGNATURE_GAP * SIGNATURE_SIDE
+    tree = KDTree(_low_frequencies(signatures[among]))
+    found = []
+    for rows in np.array_split(asked, len(asked) // 2**16 + 1):
+        _, nearest = tree.query(_low_frequencies(signatures[rows]), CANDIDATES + 1, eps=1, distance_upper_bound=reach)
+        row, place = np.nonzero(nearest < len(among))
+        pairs = np.stack([rows[row], among[nearest[row, place]]], axis=1)
+        gaps = np.linalg.norm(signatures[pairs[:, 0]].astype(np.float32) - signatures[pairs[:, 1]], axis=1)
+        found.append(pairs[(gaps <= reach) & (pairs[:, 0] != pairs[:, 1])])
+    return np.unique(np.sort(np.concatenate(found), axis=1), axis=0)
+
+
+def is_copy(first: bytes, second: bytes) -> bool:
+    """Whether two stored images agree everywhere, as far as the smaller one shows detail."""
+    if first == second:
+        return True
+    images = [Image.open(io.BytesIO(data)) for data in (first, second)]
+    smaller, larger = sorted(images, key=lambda image: image.width * image.height)
+    width, height = smaller.size
+    slack = ASPECT_GAP + 1 / min(width, height)  # for rounding
+    if abs(np.log(width / height * larger.height / larger.width)) > slack or min(width, height) < SMALLEST_SIDE:
+        return False
+    is_lossless = smaller.size == larger.size and smaller.format == larger.format == "PNG"
+    # Half the smaller's size leaves out what compression and resampling change most.
+    blocks = [min(DETAIL_SIDE, side // 2) // BLOCK for side in (width, height)]
+    one, other = (_in_blocks(image, *blocks) for image in images)
+    contrast = np.minimum(one[..., 0].std(axis=1), other[..., 0].std(axis=1))
+    gap = one - other
+    shading = np.sqrt(np.mean(gap[..., 0] ** 2, axis=1))
+    return bool(
+        one[..., 0].std() >= LEAST_CONTRAST
+        and np.sqrt(np.mean(shading**2)) <= (LOSSLESS_GAP if is_lossless else OVERALL_GAP)
+        and np.all(shading <= BLOCK_GAP + BLOCK_GAP_SHARE * contrast)
+        and np.abs(gap[..., 1:].mean(axis=1)).max() <= COLOUR_GAP
+    )
+
+
+def _in_blocks(image: Image.Image, across: int, down: int) -> np.ndarray:
+    """(blocks, pixels, 3) of luma and chroma."""
+    size = (across * BLOCK, down * BLOCK)
+    _, box = image.draft(None, (4 * size[0], 4 * size[1])) or (None, None)
+    pixels = np.asarray(image.convert("RGB").resize(size, Image.Resampling.BILINEAR, box).convert("YCbCr"), np.float32)
+    return pixels.reshape(down, BLOCK, across, BLOCK, 3).swapaxes(1, 2).reshape(-1, BLOCK**2, 3)
+
+
+def _low_frequencies(signatures: np.ndarray) -> np.ndarray:
+    from scipy.fft import dctn
+
+    squares = signatures.reshape(-1, SIGNATURE_SIDE, SIGNATURE_SIDE).astype(np.float32)
+    spectra = dctn(squares, axes=(1, 2), norm="ortho")
+    return spectra[:, :SEARCHED_FREQUENCIES, :SEARCHED_FREQUENCIES].reshape(len(squares), -1)

@@ -1,0 +1,87 @@
+"""The cache's entries: who is using each, and which to remove when it is full."""
+
+import os
+import re
+import shutil
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fastssl.errors import UserError
+from fastssl.pipelines.store.shards import is_packed
+from fastssl.runtime.files import cache_folder, writing
+
+LIMIT_VARIABLE, DEFAULT_GIGABYTES = "FASTSSL_CACHE_GB", 20
+TABLE = "pixels.npz"  # marks an entry that holds a folder's pixels
+
+
+def entry_for(name: str, digest: str) -> Path:
+    return cache_folder() / f"{name[:40]}-{digest[:16]}"
+
+
+def is_entry(folder: Path) -> bool:
+    """Nothing else in the cache's folder is ours to remove."""
+    is_named = folder.parent.resolve() == cache_folder().resolve() and re.search("-[0-9a-f]{16}$", folder.name)
+    return bool(is_named) and (is_packed(folder) or (folder / TABLE).is_file())
+
+
+@contextmanager
+def locked(entry: Path) -> Iterator[None]:
+    """One process writes an entry while any others wait."""
+    with writing(entry):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{entry}.lock"):
+        yield
+
+
+def lease(entry: Path, user: object) -> None:
+    """Keep a locked entry for as long as `user` lives. The system frees the lease of a process that is killed."""
+    path = entry / f".{uuid.uuid4().hex}.lease"
+    with writing(entry):
+        (lock := FileLock(path, thread_local=False)).acquire()
+        os.utime(entry)
+    weakref.finalize(user, _end_lease, lock, path, os.getpid())
+
+
+def is_in_use(entry: Path) -> bool:
+    for path in entry.glob(".*.lease"):
+        try:
+            with FileLock(path, timeout=0):
+                pass
+        except Timeout:
+            return True
+    return False
+
+
+def make_room() -> None:
+    """Remove the entries that were used longest ago, until the rest fit."""
+    sizes, ages = {}, {}
+    for entry in filter(is_entry, cache_folder().iterdir()):
+        with suppress(FileNotFoundError):  # another process may be removing it
+            ages[entry] = entry.stat().st_mtime
+            sizes[entry] = sum(file.stat().st_size for file in entry.iterdir())
+    excess = sum(sizes.values()) - _limit()
+    for entry in sorted(sizes, key=ages.__getitem__):
+        if excess <= 0:
+            break
+        with suppress(Timeout), FileLock(f"{entry}.lock", timeout=0):
+            if not is_in_use(entry):
+                shutil.rmtree(entry, ignore_errors=True)
+                excess -= sizes[entry]
+
+
+def _limit() -> float:
+    try:
+        return 1e9 * float(os.environ.get(LIMIT_VARIABLE) or DEFAULT_GIGABYTES)
+    except ValueError as error:
+        raise UserError(f"{LIMIT_VARIABLE} must be a number of gigabytes.") from error
+
+
+def _end_lease(lock: FileLock, path: Path, owner: int) -> None:  # type: ignore[valid-type]
+    if os.getpid() == owner:  # and not a fork of it
+        lock.release()
+        path.unlink(missing_ok=True)
