@@ -9,6 +9,7 @@ from torch import Tensor
 from fastssl.distributed import world_size
 from fastssl.errors import UserError
 from fastssl.networks.interface import Network, final_layers
+from fastssl.runs.certainty import certainty
 from fastssl.runtime.process import true_float32
 
 
@@ -19,13 +20,12 @@ def score(network: Network, batches: Iterable[Tensor], labels: Tensor, classes: 
     counts = labels.new_zeros(3, len(classes)).index_add_(1, labels, outcomes)
     seen, first, among_five = _summed(counts, network).tolist()
     per_class = {name: 100 * right / count for name, right, count in zip(classes, first, seen) if count}
-    return {
+    scores = {
         "top1": 100 * sum(first) / sum(seen),
         "top5": 100 * sum(among_five) / sum(seen),
         "balanced": sum(per_class.values()) / len(per_class),
-        "samples": sum(seen),
-        "per_class": per_class,
     }
+    return scores | certainty(scores, seen, classes) | {"per_class": per_class}
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.stats import binomtest
 from support import CLASSES, QUICK, write_folder
 
 import fastssl
@@ -75,3 +76,16 @@ def test_exposure_survives_in_training_predictions_and_the_export(tmp_path):
         fastssl.predict(run, fastssl.pack(tmp_path / "dark", tmp_path / "dark.packed").folder)
     config = json.loads((fastssl.export(run, tmp_path / "model") / "config.json").read_text())
     assert config["pixel_scale"] == {"integer": [0, 65535]}
+
+
+def test_a_score_comes_with_its_count_its_interval_and_the_classes_that_it_misses(tmp_path, cli):
+    root, run = write_folder(tmp_path / "src", {"train": 9, "val": 12}), tmp_path / "run"
+    shutil.rmtree(root / "val/plain")
+    result = fastssl.train("tiny", root, run, **ALL_LABELS)
+    low, high = 100 * np.array(binomtest(round(result["top1"] * 8 / 100), 8).proportion_ci(method="wilson"))
+    assert result["intervals"]["top1"] == result["intervals"]["balanced"] == pytest.approx([low, high])
+    printed = cli("eval", run).out
+    (run / "result.json").unlink()
+    for text in (printed, fastssl.report(run).read_text(encoding="utf-8").replace("&#39;", "'")):
+        assert f"({low:.1f} to {high:.1f})" in text and "no image to score: 'plain'" in text
+    assert "on 8 images" in printed

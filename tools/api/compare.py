@@ -11,6 +11,7 @@ from fastssl.distributed import on_main
 from fastssl.errors import UserError
 from fastssl.pipelines.sources.datasets import Datasets
 from fastssl.recipes import resolve
+from fastssl.runs.certainty import gaps, interval
 from fastssl.runs.folder import Run
 from fastssl.runs.metrics import Record, read_records
 from fastssl.runtime.console import duration, table
@@ -56,6 +57,8 @@ def compare(
                 "top1": top1,
                 "mean": statistics.mean(top1),
                 "deviation": statistics.stdev(top1) if len(top1) > 1 else 0.0,
+                "samples": results[0]["samples"],
+                "missing_classes": results[0].get("missing_classes", []),
                 "mean_over_run": statistics.mean(map(statistics.mean, curves)),  # higher is sooner
                 "seconds": statistics.mean(result["train_seconds"] for result in results),
                 "petaflops": statistics.mean(result.get("petaflops") or 0 for result in results) or None,
@@ -75,12 +78,14 @@ def _draw(metrics: dict[str, list[list[Record]]], path: Path) -> None:
 
 
 def comparison(rows: list[dict[str, Any]]) -> str:
-    return table(
-        ["method", "top-1 (%)", "mean over the run", "time a run", "PFLOPs a run"],
+    text = table(
+        ["method", "top-1 (%)", "95% interval", "images", "mean over the run", "time a run", "PFLOPs a run"],
         [
             [
                 row["method"],
                 f"{row['mean']:.1f} ± {row['deviation']:.1f}",
+                "{:.1f} to {:.1f}".format(*interval(row["mean"], row["samples"])),
+                f"{row['samples']:,}",
                 f"{row['mean_over_run']:.1f}",
                 duration(row["seconds"]),
                 f"{row['petaflops']:.3g}" if row["petaflops"] else "",
@@ -88,3 +93,4 @@ def comparison(rows: list[dict[str, Any]]) -> str:
             for row in rows
         ],
     )
+    return f"{text}\n\n{gaps(rows[0])}".rstrip()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fastssl.runs.certainty import gaps, stated
 from fastssl.runtime.console import table
 
 LISTED_CLASSES = 30
@@ -10,10 +11,17 @@ LISTED_CLASSES = 30
 def headline(result: dict[str, Any]) -> str:
     if result["top1"] is None:
         return f"Trained for {result['step']:,} steps, with no evaluation split to score."
-    return (
-        f"Top-1 {result['top1']:.2f}%, top-5 {result['top5']:.2f}%, balanced {result['balanced']:.2f}% "
-        f"on {result['samples']:,} images ({result['split']}), with the EMA weights of step {result['step']:,}."
-    )
+    top1, top5, balanced = (stated(result, key) for key in ("top1", "top5", "balanced"))
+    lines = [
+        f"Top-1 {top1}, top-5 {top5}, balanced {balanced} on {result['samples']:,} images ({result['split']}), "
+        f"with the EMA weights of step {result['step']:,}. The ranges are 95% intervals.",
+        gaps(result),
+    ]
+    if "left_out" in result:
+        lines.append(f"Left out {result['left_out']:,} images that the run learned from, or copies of them.")
+    if "learned_from" in result:
+        lines.append(f"The run learned from {result['learned_from']:,} of them, so expect less on new images.")
+    return "\n".join(filter(None, lines))
 
 
 def as_text(result: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ from PIL import Image
 
 from fastssl.errors import UserError
 from fastssl.recipes.files import dump, read_config
+from fastssl.runs.certainty import certainty, gaps, stated
 from fastssl.runs.folder import Run
 from fastssl.runs.metrics import read_records
 from fastssl.runtime.console import duration
@@ -62,7 +63,7 @@ def _write(runs: PathLike | Sequence[PathLike], out: PathLike | None) -> Path:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
-    environment.filters["duration"] = duration
+    environment.filters |= {"duration": duration, "stated": stated, "gaps": gaps}
     curves = charts.accuracy({name: [seed["records"] for seed in seeds] for name, seeds in methods.items()})
     curves |= charts.curves({section["name"]: section["records"] for section in sections})
     page = environment.get_template("page.html").render(sections=sections, curves=curves)
@@ -95,6 +96,10 @@ def _by_method(sections: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]
 def _section(run: Run, name: Path) -> dict[str, Any]:
     classes, config, records = run.card()["classes"], read_config(run.config_path), read_records(run.metrics_path)
     latest = {key: value for record in records for key, value in record.items()} | (run.result() or {})
+    if latest.get("top1") is not None and (counts := run.card().get("evaluation_counts")):
+        latest |= certainty(latest, counts, classes)
+    elif "per_class" in latest:  # a run of version 1
+        latest["missing_classes"] = [name for name in classes if name not in latest["per_class"]]
     section: dict[str, Any] = {
         "run": run,
         "name": str(name),
