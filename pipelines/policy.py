@@ -37,6 +37,7 @@ MAX_ASPECT = 4  # a longer image is cut before it is resized, to bound the work
 
 class Augment(Settings):
     style: Literal["shift", "crop"] = "shift"  # the papers' policy for small images, or for ImageNet
+    whole: bool = False  # squeeze the whole image into the square, in place of cutting off its ends
     flip: bool = True
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0.125
     crop_share: Annotated[float, Field(ge=0.25, le=1)] = 0.875
@@ -102,14 +103,14 @@ class Policy:
 
     @property
     def crop_share(self) -> float:
-        """How much of the short side a plain or weak view shows."""
-        return 1 if self.fixed_crop else self.augment.crop_share
+        """How much of the short side a plain view shows."""
+        return 1 if self.fixed_crop or self.augment.whole else self.augment.crop_share
 
     def plan(self, view: View, sizes: np.ndarray, draws: np.ndarray | None = None) -> Plan:
         """`sizes` holds (width, height) rows. A plain view takes no draws."""
         n = len(sizes)
         plan = Plan(
-            crop=self._square(sizes, place=np.full((n, 2), 0.5)),
+            crop=self._square(sizes, np.full((n, 2), 0.5), self.crop_share),
             fixed_crop=True,
             flip=np.zeros(n, bool),
             shift=None,
@@ -125,7 +126,7 @@ class Policy:
             reach = int(self.size * self.augment.shift)
             plan = replace(plan, shift=(place * (2 * reach + 1)).astype(np.int64) - reach)
         elif view == "weak":
-            plan = replace(plan, crop=self._square(sizes, place), fixed_crop=False)
+            plan = replace(plan, crop=self._square(sizes, place, self.augment.crop_share), fixed_crop=False)
         else:
             region = self._random_region(sizes, place, shape)
             crop = Crop(region, scaled=np.full((n, 2), self.size), corner=np.zeros((n, 2), np.int64))
@@ -136,18 +137,20 @@ class Policy:
             plan = replace(plan, ops=ops, magnitudes=magnitudes, cutout=self._cutout(cutout))
         return plan
 
-    def _square(self, sizes: np.ndarray, place: np.ndarray) -> Crop:
+    def _square(self, sizes: np.ndarray, place: np.ndarray, share: float) -> Crop:
         """Resize the short side and cut a square, with torchvision's rounding, so that exports match."""
-        short = sizes.min(axis=1, keepdims=True)
+        # To show the whole image, each side counts as the short one.
+        short = sizes if self.augment.whole else sizes.min(axis=1, keepdims=True)
         kept = np.minimum(sizes, MAX_ASPECT * short)
         start = np.rint((sizes - kept) * place).astype(np.int64)
-        scaled = int(self.size / self.crop_share) * kept // short
+        scaled = int(self.size / share) * kept // short
         return Crop(np.hstack([start, start + kept]), scaled, np.rint((scaled - self.size) * place).astype(np.int64))
 
     def _random_region(self, sizes: np.ndarray, place: np.ndarray, shape: np.ndarray) -> np.ndarray:
         """A random-resized crop. The area is drawn from the range that fits, in place of drawing until it does."""
         ratio = (4 / 3) ** (2 * shape[:, :1] - 1)
-        unit = np.sqrt(sizes.prod(axis=1, keepdims=True) * np.hstack([ratio, 1 / ratio]))
+        areas = sizes**2 if self.augment.whole else sizes.prod(axis=1, keepdims=True)
+        unit = np.sqrt(areas * np.hstack([ratio, 1 / ratio]))
         largest = (sizes / unit).min(axis=1, keepdims=True) ** 2
         smallest = np.minimum(self.augment.min_area, largest)
         extent = np.clip(np.rint(unit * np.sqrt(smallest + shape[:, 1:] * (largest - smallest))), 1, sizes)

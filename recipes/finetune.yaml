@@ -13,7 +13,7 @@ layer_decay: 0.8
 warmup: 0.1
 clip_norm: 1
 holdout: 0.2
-augment: {style: crop, min_area: 0.5, count: 2}
+augment: {style: crop, whole: true, min_area: 0.5, count: 2}
 for_methods:
   # A short run never leaves CPL's warm-up, and a rare class's threshold would sink to zero.
   flexmatch, flex-uda, flex-pl: {method.warmup: false, method.floor: 0.6}

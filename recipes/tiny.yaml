@@ -5,7 +5,7 @@ steps: 1500
 batch_size: 16
 unlabeled_ratio: 4
 lr: 0.06
-augment: {flip: false, count: 2}
+augment: {whole: true, flip: false, count: 2}
 for_methods:
   tmi, iic: {lr: 0.003}
   pseudo-label, flex-pl, pi-model, mean-teacher, vat, mixmatch, remixmatch: {unlabeled_ratio: 1}

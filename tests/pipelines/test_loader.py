@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import QUICK
 from torch.utils._pytree import tree_leaves
 
@@ -69,3 +70,15 @@ def test_a_file_can_list_the_labeled_images(packed, tmp_path):
     listing.write_text("train0.png\ntest0.png\n")
     with pytest.raises(fastssl.UserError, match="test0.png"):
         select(data, SelectionConfig(labeled_list=str(listing)))
+
+
+@pytest.mark.parametrize("engine", ["torch", "dali"])
+@pytest.mark.parametrize("recipe", ["tiny", "finetune", "cifar10"])
+def test_only_the_papers_recipes_cut_off_the_ends_of_a_strip(recipe, engine):
+    strip = Image.new("RGB", (256, 32), "white")
+    strip.paste("black", (64, 0, 192, 32))
+    settings = {"engine": engine, "image_size": 32, "mean": [0, 0, 0], "std": [1, 1, 1], "device": "cpu"}
+    views = Views(("plain", "weak"), ())
+    plain, weak = next(fastssl.loader(recipe, [(strip, "a"), (strip, "b")], views=views, **settings)).labeled
+    white = 0 if recipe == "cifar10" else 0.5
+    assert plain.mean() == pytest.approx(white, abs=0.01) and weak.mean() == pytest.approx(white, abs=0.1)

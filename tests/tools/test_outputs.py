@@ -71,7 +71,12 @@ def test_predict_finds_wrong_labels_and_images_worth_labeling(run, tmp_path):
     assert chosen[0]["path"] == min(every, key=every.get) and sorted(row["label"] for row in chosen) == CLASSES
 
 
-@pytest.mark.parametrize("settings", [{"model": "test_vit", "augment.style": "crop"}, {"model": "tiny_cnn"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{"model": "test_vit", "augment.style": "crop", "augment.whole": whole} for whole in (True, False)]
+    + [{"model": "tiny_cnn"}],
+    ids=str,
+)
 def test_the_export_with_plain_timm_pillow_and_onnx_matches_predict(tmp_path, settings):
     import onnxruntime
 

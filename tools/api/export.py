@@ -36,7 +36,7 @@ def export(run: PathLike | Model, out: PathLike, *, onnx: bool = False) -> Path:
             "fixed_input_size": card.get("fixed_input_size", False),
             "interpolation": "bilinear",
             "crop_pct": policy.crop_share,
-            "crop_mode": "center",
+            "crop_mode": "squash" if policy.augment.whole else "center",
             "mean": policy.mean,
             "std": policy.std,
             "num_classes": len(model.classes),
