@@ -1,5 +1,6 @@
 """From sample ids and plans to views on the device."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastssl.errors import UserError
 from fastssl.pipelines.decoded import DecodedCache
 from fastssl.pipelines.engines.base import Engine
 from fastssl.pipelines.engines.batched import TorchEngine
@@ -42,6 +44,18 @@ class Renderer:
 
     def render(self, request: Request) -> list[Tensor]:
         """One tensor a plan."""
+        try:
+            return self._render(request)
+        except RuntimeError as error:  # a decoder's error seldom names the image
+            sizes = self.data.sizes(np.array(list(request.encoded), np.int64))
+            if (sample := self.engine.undecodable(request.encoded, sizes)) is None:
+                raise
+            name = next(itertools.islice(self.data.paths(), sample, None))
+            raise UserError(
+                f"Cannot decode {name} of {self.data.manifest['source']}. Remove it, or pack again."
+            ) from error
+
+    def _render(self, request: Request) -> list[Tensor]:
         ids, encoded, plans = request
         if not plans:
             return []

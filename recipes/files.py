@@ -10,7 +10,7 @@ from fastssl.errors import UserError, unknown
 from fastssl.methods import METHODS
 from fastssl.recipes.config import Config
 from fastssl.runtime.files import PathLike, read_text
-from fastssl.settings import flatten
+from fastssl.settings import flatten, load_yaml
 
 BUILT_IN = {path.stem: path.resolve() for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 Flat = dict[str, Any]  # settings under their dotted keys
@@ -55,7 +55,7 @@ def read_layers(recipe: PathLike, seen: tuple[Path, ...] = ()) -> list[Layer]:
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        settings = yaml.safe_load(read_text(path))
+        settings = load_yaml(read_text(path))
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())[:300]}") from error
     if not isinstance(settings, dict):

@@ -1,12 +1,14 @@
 """What every engine does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from fastssl.pipelines.policy import Crop, Plan, Policy
+from fastssl.pipelines.synthetic import encode
 
 DECODED_PIXELS = 2**27  # about this many at once, so that a batch of camera files cannot fill the memory
 
@@ -18,6 +20,21 @@ class Engine:
     def render(self, encoded: Sequence[bytes], plans: Sequence[Plan]) -> list[Tensor]:
         """For each plan, a normalised float32 channels-last (n, 3, size, size) tensor on the device."""
         raise NotImplementedError
+
+    def undecodable(self, encoded: Mapping[int, bytes], sizes: np.ndarray) -> int | None:
+        """After a failure: the key of an image that a new engine of this kind fails on, though it reads a sound one."""
+        engine = type(self)(self.policy, self.device)
+
+        def fails(data: bytes, size: Sequence[int]) -> bool:
+            try:
+                engine.render([data], [self.policy.plan("plain", np.array([size]))])
+            except RuntimeError as error:
+                return "memory" not in str(error)
+            return False
+
+        if fails(encode(Image.new("RGB", (8, 8)), "JPEG"), (8, 8)):
+            return None
+        return next((key for (key, data), size in zip(encoded.items(), sizes) if fails(data, size)), None)
 
     def pixels(self, view: Tensor) -> np.ndarray:
         """A view as (n, size, size, 3) bytes again, to look at."""

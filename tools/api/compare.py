@@ -1,9 +1,11 @@
 """`compare`: methods × seeds, as a table."""
 
 import io
+import json
 import re
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from fastssl.runs.certainty import gaps, interval
 from fastssl.runs.folder import Run
 from fastssl.runs.metrics import Record, read_records
 from fastssl.runtime.console import duration, table
-from fastssl.runtime.files import PathLike, write_atomic, write_json
+from fastssl.runtime.files import PathLike, refuse_to_overwrite, write_atomic, write_json
 from fastssl.settings import parse_settings
 from fastssl.tools.api.train import train
 from fastssl.tools.assembly.setup import set_up
@@ -34,6 +36,8 @@ def compare(
 
     A method may carry settings of its own, as in `usadtm:method.bank_size=0`.
     """
+    out = Path(out).expanduser()
+    on_main(lambda: _refuse_others_files(out))
     variants = {}
     for label in dict.fromkeys(["supervised", *methods]):
         name, *own = label.split(":")
@@ -68,6 +72,15 @@ def compare(
     on_main(lambda: write_atomic(Path(out, "compare.md"), comparison(rows) + "\n"))
     on_main(lambda: _draw(metrics, Path(out, "compare.png")))
     return rows
+
+
+def _refuse_others_files(out: Path) -> None:
+    """compare.json is written first, so the others are ours only beside one of ours."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if "mean_over_run" in json.loads((out / "compare.json").read_bytes())[0]:
+            return
+    for name in ("compare.json", "compare.md", "compare.png"):
+        refuse_to_overwrite(out / name)
 
 
 def _draw(metrics: dict[str, list[list[Record]]], path: Path) -> None:

@@ -54,9 +54,14 @@ class Model:
         """Batch by batch. `label` names the work in reports of progress."""
         return embed(self._student, Renderer(data, self.engine, self.device).plain_views(ids, label))
 
-    def output_for(self, images: Sequence[Stored]) -> Output:
-        plan = self.engine.policy.plan("plain", np.array([(image.width, image.height) for image in images]))
-        (view,) = self.engine.render([image.data for image in images], [plan])
+    def output_for(self, images: Sequence[Stored], names: Sequence[str]) -> Output:
+        encoded, sizes = [image.data for image in images], np.array([(image.width, image.height) for image in images])
+        try:
+            (view,) = self.engine.render(encoded, [self.engine.policy.plan("plain", sizes)])
+        except RuntimeError as error:
+            if (row := self.engine.undecodable(dict(enumerate(encoded)), sizes)) is None:
+                raise
+            raise UserError(f"Cannot decode {names[row]}. Remove it, or save it again.") from error
         (output,) = embed(self._student, [to_device(view, self.device)])
         return output
 

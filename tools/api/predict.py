@@ -153,8 +153,9 @@ def _score_loose(model: Model, images: list[Loose]) -> Iterator[Scored]:
     with Progress("Predicting", len(images)) as progress:
         for group, usable in zip(groups, prefetched(read, groups, threads, threads)):
             if usable:
-                probs = model.output_for([stored for _, stored in usable]).logits.softmax(dim=1).cpu()
-                yield Scored([one.path for one, _ in usable], [one.label for one, _ in usable], probs)
+                paths = [one.path for one, _ in usable]
+                probs = model.output_for([stored for _, stored in usable], paths).logits.softmax(dim=1).cpu()
+                yield Scored(paths, [one.label for one, _ in usable], probs)
             progress.advance(len(group))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from fastssl.distributed import world_size
 from fastssl.errors import UserError
 from fastssl.methods import Method
 from fastssl.networks.factory import Blueprint, model_card
@@ -18,7 +19,9 @@ from fastssl.recipes import resolve
 from fastssl.recipes.auto import fill_in
 from fastssl.recipes.config import Config, Resolved
 from fastssl.runtime.files import PathLike
-from fastssl.runtime.hardware import Machine, choose_machine
+from fastssl.runtime.hardware import Machine, choose_machine, memory_of
+
+LEAST_ACTIVATIONS = 4  # that any network keeps for its gradients, in multiples of its input
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,20 @@ def set_up(
     config = fill_in(config, packed, selection, machine, stored)
     if config.image_start < 1 and model_card(config.model).fixed_input_size:
         raise UserError(f"{config.model} takes one image size only. Set image_start=1.")
+    _refuse_if_too_large(config.resolved(), method, machine)
     module = given.get("model")
     module = module if isinstance(module, nn.Module) else None
     return Setup(config, method, module, packed, selection, machine, has_budget, as_version_1)
+
+
+def _refuse_if_too_large(settings: Resolved, method: type[Method], machine: Machine) -> None:
+    """By a low estimate, before the system has to kill the process."""
+    views = settings.batch_size * (len(method.views.labeled) + settings.unlabeled_ratio * len(method.views.unlabeled))
+    view_bytes = 4 * 3 * settings.image_size**2
+    ranks = int(os.environ.get("WORLD_SIZE", world_size()))
+    needed = views * view_bytes * (settings.accumulate + LEAST_ACTIVATIONS) // (settings.accumulate * ranks)
+    if needed > (memory := memory_of(machine.device)):
+        raise UserError(
+            f"A step of {views:,} views at {settings.image_size:,} px needs over {needed // 10**9:,} GB, and "
+            f"{machine.device} has {memory / 1e9:,.0f} GB. Lower batch_size, unlabeled_ratio or image_size."
+        )

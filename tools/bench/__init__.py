@@ -21,7 +21,7 @@ from fastssl.recipes import resolve
 from fastssl.recipes.config import Config
 from fastssl.recipes.files import dump
 from fastssl.runtime.console import say
-from fastssl.runtime.files import PathLike, cache_folder, write_json
+from fastssl.runtime.files import PathLike, cache_folder, refuse_to_overwrite, write_json
 from fastssl.runtime.hardware import describe, host_threads
 from fastssl.tools.api.pack import pack
 from fastssl.tools.assembly.build import build_engines
@@ -52,6 +52,10 @@ def bench(
         raise UserError("--trace needs --out DIR to write into.")
     if out and Path(out, "bench.json").exists():
         raise UserError(f"{out} holds a benchmark already. Give another --out.")
+    if out:
+        refuse_to_overwrite(Path(out, "bench.png"))
+    if out and trace:
+        refuse_to_overwrite(Path(out, "trace.json"))
     settings = {"labels_per_class": None, "labeled_list": None, "holdout": 0} | settings
     setup = set_up(recipe, data or _generated(resolve(recipe, settings)[0]), settings)
     config = setup.config
