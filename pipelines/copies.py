@@ -17,8 +17,8 @@ ASPECT_GAP = 0.04
 DETAIL_SIDE, BLOCK = 64, 4
 # In every block, the pictures may differ by this many levels, plus this share of the block's own contrast.
 BLOCK_GAP, BLOCK_GAP_SHARE = 2.5, 0.25
-# Overall they may differ by this much. Between lossless files of one size, nothing explains more than rounding.
-OVERALL_GAP, LOSSLESS_GAP = 3, 1
+# Overall they may differ by this much: most where one is resampled, and least between lossless files.
+RESIZED_GAP, COMPRESSED_GAP, LOSSLESS_GAP = 3, 2.5, 1
 COLOUR_GAP = 12
 SMALLEST_SIDE, LEAST_CONTRAST = 16, 2  # with less, too little is left to tell a copy from a likeness
 
@@ -59,18 +59,26 @@ def is_copy(first: bytes, second: bytes) -> bool:
     if abs(np.log(width / height * larger.height / larger.width)) > slack or min(width, height) < SMALLEST_SIDE:
         return False
     is_lossless = smaller.size == larger.size and smaller.format == larger.format == "PNG"
+    overall_gap = RESIZED_GAP if smaller.size != larger.size else LOSSLESS_GAP if is_lossless else COMPRESSED_GAP
     # Half the smaller's size leaves out what compression and resampling change most.
     blocks = [min(DETAIL_SIDE, side // 2) // BLOCK for side in (width, height)]
     one, other = (_in_blocks(image, *blocks) for image in images)
     contrast = np.minimum(one[..., 0].std(axis=1), other[..., 0].std(axis=1))
     gap = one - other
-    shading = np.sqrt(np.mean(gap[..., 0] ** 2, axis=1))
+    shading = np.sqrt(np.mean((gap[..., 0] if is_lossless else _untoned(gap[..., 0], one)) ** 2, axis=1))
     return bool(
         one[..., 0].std() >= LEAST_CONTRAST
-        and np.sqrt(np.mean(shading**2)) <= (LOSSLESS_GAP if is_lossless else OVERALL_GAP)
+        and np.sqrt(np.mean(shading**2)) <= overall_gap
         and np.all(shading <= BLOCK_GAP + BLOCK_GAP_SHARE * contrast)
         and np.abs(gap[..., 1:].mean(axis=1)).max() <= COLOUR_GAP
     )
+
+
+def _untoned(gap: np.ndarray, colours: np.ndarray) -> np.ndarray:
+    """What is left of a gap in luma without a slight change of tone, as from a colour profile that was dropped."""
+    luma, blue, red = colours.reshape(-1, 3).T / 128 - 1
+    terms = np.stack([np.ones_like(luma), luma, luma**2, luma**3, blue, red], axis=1)
+    return gap - (terms @ np.linalg.lstsq(terms, gap.ravel())[0]).reshape(gap.shape)
 
 
 def _in_blocks(image: Image.Image, across: int, down: int) -> np.ndarray:
