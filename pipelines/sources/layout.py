@@ -13,6 +13,7 @@ from fastssl.pipelines.store.shards import EVALUATION_SPLITS
 
 Folder = tuple[str, ...]  # the names that lead to it from the root
 CONTAINERS = {"images", "imgs", "img", "jpegimages", "data", "dataset", "files", "labeled", "labelled"}
+DOUBTFUL = {"unsorted", "unclassified", "uncategorized", "uncategorised", "tolabel", "notlabeled"}
 PART = re.compile(r"(shard|part|batch|chunk|fold|images|split)[-_ ]?\d+", re.IGNORECASE)
 NAME_THE_CLASSES = "List the classes in --classes FILE, or give the labels in --labels FILE."
 
@@ -51,7 +52,7 @@ class Layout:
         labels = self._training_labels(training, depth=0)
         classes = {label for label in labels.values() if label}
         for folder in self.folders - training:
-            others = (name for name in self._below_split(folder) if not _only_holds(name) and not _is_pool(name))
+            others = (name for name in self._below_split(folder) if not _only_holds(name) and not split_named(name))
             labels[folder] = self._first_class(folder, classes) or next(map(tidy, others), None)
         return {folder: None if self.split(folder) == "unlabeled" else label for folder, label in labels.items()}
 
@@ -72,9 +73,9 @@ class Layout:
     def _refuse_unlikely_classes(self, inside: dict[str, set[str]]) -> None:
         names = sorted(inside)
         question = f"Cannot tell whether the folders {first_few(names)} in {self.root} are classes"
-        if containers := [name for name in names if plain(name) in CONTAINERS]:
+        if containers := [name for name in names if plain(name) in CONTAINERS | DOUBTFUL]:
             raise UnclearLayout(f"{question}, since {containers[0]} is among them. {NAME_THE_CLASSES}")
-        if len(names) > 1 and all(re.fullmatch(r"00\d{3,}", name) for name in names):
+        if len(names) > 1 and all(re.fullmatch(r"00\d{2,}", name) for name in names):
             raise UnclearLayout(f"{question} or numbered shards. {NAME_THE_CLASSES}")
         shared = sorted(name for name in set.intersection(*inside.values()) if words(name)) if len(names) > 1 else []
         if len(shared) > 1 and "train" not in self._splits.values():
@@ -85,6 +86,13 @@ class Layout:
 
     def _refuse_stray_folders(self) -> None:
         others = sorted(self._children[self._top] - self._splits.keys())
+        for other in others:
+            inside = (name for name, split in self._splits_in((*self._top, other)).items() if split == "train")
+            if any(len(self._children[(*self._top, other, name)]) > 1 for name in inside):
+                raise UnclearLayout(
+                    f"Cannot tell whether the folders {first_few(others)} in {self.root} are classes, or those in "
+                    f"the training split of {other}. {NAME_THE_CLASSES}"
+                )
         for name, split in self._splits.items() if others else ():
             if split == "train" or (split in EVALUATION_SPLITS and not self._children[(*self._top, name)]):
                 raise UnclearLayout(

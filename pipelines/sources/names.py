@@ -30,8 +30,10 @@ def split_named(name: str) -> str | None:
 
 
 def split_mentioned(name: str) -> str | None:
-    """The split that the last such word of a name speaks of."""
+    """The split that a name speaks of: the last, unless one is `unlabeled`."""
     mentioned = [SPLIT_NAMES[word] for word in words(name) if word in SPLIT_NAMES]
+    if "unlabeled" in mentioned:
+        return "unlabeled"
     return split_named(name) or (mentioned[-1] if mentioned else None)
 
 

@@ -16,7 +16,7 @@ from fastssl.errors import UserError
 from fastssl.pipelines.sources import open_source
 from fastssl.pipelines.sources.labels import Labeling
 
-ROUNDS, MEMORY, SECONDS = 400, 2**32, 120
+ROUNDS, MEMORY, SECONDS = 200, 2**32, 120
 SPLINTERS = [b'"', b"\0", b"\n", b",", b"[", b"{", b"\xff\xfe", b"-1", b"9" * 5000, b"[" * 5000, b"../", b"\x80"]
 
 

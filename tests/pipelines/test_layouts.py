@@ -25,11 +25,14 @@ LAYOUTS = {
     "images folders": {"train/images/cat": CAT, "train/images/dog": DOG, "val/images/cat": VAL_CAT},
     "parts": {"batch_1/cat": CAT, "batch_2/cat": CAT, "batch_2/dog": DOG},
     "splits inside classes": {"cat/train": CAT, "cat/val": VAL_CAT, "dog/train": DOG, "dog/test": TEST_DOG},
+    "an unlabeled part of training": {"train/cat": CAT, "train/dog": DOG, "unlabeled_train": POOL},
     "years inside classes": {"cat/2023": CAT, "cat/2024": CAT, "dog/2023": DOG, "dog/2024": DOG},
     "classes that sound like splits": {"bullet_train": ("train", "bullet_train"), "test_tube": ("train", "test_tube")},
 }  # fmt: skip
 UNCLEAR = {
     "those in each": ["lernen/cat", "lernen/dog", "pruefen/cat", "pruefen/dog"],
+    "training split of pets": ["pets/train/cat", "pets/train/dog", "pets/test/cat", "samples"],
+    "since unsorted is among them": ["cat", "dog", "unsorted"],
     "numbered shards": ["00000", "00001"],
     "since images is among them": ["images", "masks"],
     "No class of the val split": ["train/cat", "train/dog", "val/0", "val/1"],
@@ -65,9 +68,9 @@ def test_unclear_folders_are_refused(tmp_path, message):
 
 def test_a_file_of_classes_settles_the_folders(tmp_path, capsys):
     (tmp_path / "classes.txt").write_text("cat\ndog\n")
-    expected = {"north/cat/1.png": CAT, "north/dog/1.png": DOG, "south/cat/1.png": CAT, "south/dog/1.png": DOG}
+    expected = {"a/train/cat/1.png": CAT, "a/train/dog/1.png": DOG, "a/val/cat/1.png": VAL_CAT, "b/dog/1.png": DOG}
     assert packed(tmp_path, expected, classes=tmp_path / "classes.txt") == expected
-    assert capsys.readouterr().err.startswith("Found 4 train images in 2 classes: cat (2), dog (2).")
+    assert capsys.readouterr().err.startswith("Found 1 val, 3 train images in 2 classes: cat (2), dog (2).")
 
 
 @pytest.mark.parametrize("listed", [["unlabeled/1.png"], ["unlabeled/1.png", "train/cat/1.png", "train/dog/1.png"]])

@@ -8,6 +8,7 @@ import pytest
 from support import CLASSES
 
 import fastssl
+from fastssl.pipelines.store.shards import PackedData
 from fastssl.tools.api.inspect import inspect
 
 SAMPLES = sorted((Path(__file__).parents[1] / "formats").glob("v*"))
@@ -36,6 +37,18 @@ def test_a_stored_checkpoint_resumes(sample, cli):
         Path("run", name).unlink()
     assert "from step 20" in cli("train", "run/config.yaml", "--out", "run").err
     assert fastssl.evaluate("run")["top1"] == 100
+
+
+def test_a_run_of_version_1_finds_its_data_again_in_the_source_folder(tmp_path):
+    sample = shutil.copytree(SAMPLES[0], tmp_path / "sample")
+    data, run = PackedData(sample / "packed"), sample / "run"
+    for number, name in enumerate(data.paths()):
+        (path := tmp_path / "src" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data.read_one(number))
+    for _ in range(2):  # the second time, its folder is of version 2
+        (run / "result.json").unlink()
+        assert fastssl.train(run / "config.yaml", tmp_path / "src", run)["top1"] == 100
+    assert fastssl.evaluate(run, split="train")["learned_from"] == 9
 
 
 @pytest.mark.parametrize(("name", "command"), [("packed/manifest.json", "inspect"), ("run/run.json", "eval")])

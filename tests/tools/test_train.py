@@ -29,7 +29,7 @@ def test_the_meter_by_hand():
 
 
 def test_eval_matches_classes_by_name_and_balances_them(run, tmp_path):
-    root = write_folder(tmp_path, {"": 12})
+    root = write_folder(tmp_path, {"": 12}, seed=1)
     shutil.rmtree(root / "across")
     for path in sorted((root / "plain").iterdir())[:2]:
         path.rename(root / "down" / path.name)
