@@ -101,7 +101,7 @@ def _members(
     file = str(path.resolve())
     for member in tar:
         name = member.name
-        if member.size < 0:  # tarfile would go back, and round for ever
+        if member.size < 0 or tar.offset <= member.offset:  # tarfile would go back, and round for ever
             raise tarfile.ReadError(f"{name} has a negative size")
         if not member.isfile() or posixpath.basename(name).startswith("."):
             continue
