@@ -1,9 +1,8 @@
-import shutil
-
 import numpy as np
 import pytest
 import torch
-from support import QUICK, write_folder
+from PIL import Image
+from support import QUICK
 from torch.utils._pytree import tree_leaves
 
 import fastssl
@@ -73,12 +72,13 @@ def test_a_file_can_list_the_labeled_images(packed, tmp_path):
         select(data, SelectionConfig(labeled_list=str(listing)))
 
 
-def test_held_out_images_and_their_copies_leave_the_pool(tmp_path):
-    root = write_folder(tmp_path / "src", {"train": 32})  # 11, 11 and 10 a class
-    (root / "train/plain/train2.png").unlink()
-    shutil.copytree(root / "train", root / "unlabeled")
-    data = fastssl.pack(root, tmp_path / "packed")
-    chosen = select(data, SelectionConfig(holdout=0.2))
-    assert chosen.split == "holdout" and data.labels[chosen.evaluation].tolist().count(2) == 0
-    assert len(chosen.evaluation) == 4 and len(chosen.labeled) == 27 and len(chosen.pool) == 54
-    assert not set(data.read(chosen.evaluation).values()) & set(data.read(chosen.pool).values())
+@pytest.mark.parametrize("engine", ["torch", "dali"])
+@pytest.mark.parametrize("recipe", ["tiny", "finetune", "cifar10"])
+def test_only_the_papers_recipes_cut_off_the_ends_of_a_strip(recipe, engine):
+    strip = Image.new("RGB", (256, 32), "white")
+    strip.paste("black", (64, 0, 192, 32))
+    settings = {"engine": engine, "image_size": 32, "mean": [0, 0, 0], "std": [1, 1, 1], "device": "cpu"}
+    views = Views(("plain", "weak"), ())
+    plain, weak = next(fastssl.loader(recipe, [(strip, "a"), (strip, "b")], views=views, **settings)).labeled
+    white = 0 if recipe == "cifar10" else 0.5
+    assert plain.mean() == pytest.approx(white, abs=0.01) and weak.mean() == pytest.approx(white, abs=0.1)

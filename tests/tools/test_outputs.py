@@ -71,7 +71,12 @@ def test_predict_finds_wrong_labels_and_images_worth_labeling(run, tmp_path):
     assert chosen[0]["path"] == min(every, key=every.get) and sorted(row["label"] for row in chosen) == CLASSES
 
 
-@pytest.mark.parametrize("settings", [{"model": "test_vit", "augment.style": "crop"}, {"model": "tiny_cnn"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{"model": "test_vit", "augment.style": "crop", "augment.whole": whole} for whole in (True, False)]
+    + [{"model": "tiny_cnn"}],
+    ids=str,
+)
 def test_the_export_with_plain_timm_pillow_and_onnx_matches_predict(tmp_path, settings):
     import onnxruntime
 
@@ -158,4 +163,5 @@ def test_a_label_file_serves_train_eval_and_predict(tmp_path, cli, refused):
         "14.png",
     ]
     labels.write_text("path,label,split\n" + "".join(rows[1:]))
-    assert "have changed since the run" in refused("eval", tmp_path / "run")
+    assert fastssl.evaluate(tmp_path / "run")["samples"] == 3
+    assert "not those that it started on" in refused(*train_words(root, tmp_path / "run"), "--labels", labels)

@@ -1,9 +1,11 @@
 """`compare`: methods × seeds, as a table."""
 
 import io
+import json
 import re
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ from fastssl.distributed import on_main
 from fastssl.errors import UserError
 from fastssl.pipelines.sources.datasets import Datasets
 from fastssl.recipes import resolve
+from fastssl.runs.certainty import gaps, interval
 from fastssl.runs.folder import Run
 from fastssl.runs.metrics import Record, read_records
 from fastssl.runtime.console import duration, table
-from fastssl.runtime.files import PathLike, write_atomic, write_json
+from fastssl.runtime.files import PathLike, refuse_to_overwrite, write_atomic, write_json
 from fastssl.settings import parse_settings
 from fastssl.tools.api.train import train
 from fastssl.tools.assembly.setup import set_up
@@ -33,6 +36,8 @@ def compare(
 
     A method may carry settings of its own, as in `usadtm:method.bank_size=0`.
     """
+    out = Path(out).expanduser()
+    on_main(lambda: _refuse_others_files(out))
     variants = {}
     for label in dict.fromkeys(["supervised", *methods]):
         name, *own = label.split(":")
@@ -56,6 +61,8 @@ def compare(
                 "top1": top1,
                 "mean": statistics.mean(top1),
                 "deviation": statistics.stdev(top1) if len(top1) > 1 else 0.0,
+                "samples": results[0]["samples"],
+                "missing_classes": results[0].get("missing_classes", []),
                 "mean_over_run": statistics.mean(map(statistics.mean, curves)),  # higher is sooner
                 "seconds": statistics.mean(result["train_seconds"] for result in results),
                 "petaflops": statistics.mean(result.get("petaflops") or 0 for result in results) or None,
@@ -67,6 +74,15 @@ def compare(
     return rows
 
 
+def _refuse_others_files(out: Path) -> None:
+    """compare.json is written first, so the others are ours only beside one of ours."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if "mean_over_run" in json.loads((out / "compare.json").read_bytes())[0]:
+            return
+    for name in ("compare.json", "compare.md", "compare.png"):
+        refuse_to_overwrite(out / name)
+
+
 def _draw(metrics: dict[str, list[list[Record]]], path: Path) -> None:
     with chart(file := io.BytesIO(), "png", (10, 3.8), len(COSTS)) as panels:
         for axes, cost in zip(panels, COSTS):
@@ -75,12 +91,14 @@ def _draw(metrics: dict[str, list[list[Record]]], path: Path) -> None:
 
 
 def comparison(rows: list[dict[str, Any]]) -> str:
-    return table(
-        ["method", "top-1 (%)", "mean over the run", "time a run", "PFLOPs a run"],
+    text = table(
+        ["method", "top-1 (%)", "95% interval", "images", "mean over the run", "time a run", "PFLOPs a run"],
         [
             [
                 row["method"],
                 f"{row['mean']:.1f} ± {row['deviation']:.1f}",
+                "{:.1f} to {:.1f}".format(*interval(row["mean"], row["samples"])),
+                f"{row['samples']:,}",
                 f"{row['mean_over_run']:.1f}",
                 duration(row["seconds"]),
                 f"{row['petaflops']:.3g}" if row["petaflops"] else "",
@@ -88,3 +106,4 @@ def comparison(rows: list[dict[str, Any]]) -> str:
             for row in rows
         ],
     )
+    return f"{text}\n\n{gaps(rows[0])}".rstrip()

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from fastssl.distributed import world_size
 from fastssl.errors import UserError
 from fastssl.methods import Method
 from fastssl.networks.factory import Blueprint, model_card
@@ -18,7 +19,9 @@ from fastssl.recipes import resolve
 from fastssl.recipes.auto import fill_in
 from fastssl.recipes.config import Config, Resolved
 from fastssl.runtime.files import PathLike
-from fastssl.runtime.hardware import Machine, choose_machine
+from fastssl.runtime.hardware import Machine, choose_machine, memory_of
+
+LEAST_ACTIVATIONS = 4  # that any network keeps for its gradients, in multiples of its input
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Setup:
     selection: Selection
     machine: Machine
     has_budget: bool = False  # whose number of steps is still to be found
+    as_version_1: bool = False  # the run began on data that was packed by that version's rules
 
     @cached_property
     def settings(self) -> Resolved:
@@ -40,7 +44,9 @@ class Setup:
         return self.settings.blueprint(len(self.data.classes), self.module)
 
 
-def set_up(recipe: PathLike, data: Any, given: dict[str, Any], stored: Config | None = None) -> Setup:
+def set_up(
+    recipe: PathLike, data: Any, given: dict[str, Any], stored: Config | None = None, as_version_1: bool = False
+) -> Setup:
     """`data` is a path, a Dataset, or None where the recipe or the `stored` settings of a run name it."""
     is_path = isinstance(data, str | os.PathLike)
     config, method = resolve(recipe, given | ({"data": os.fspath(data)} if is_path else {}), stored)
@@ -48,20 +54,35 @@ def set_up(recipe: PathLike, data: Any, given: dict[str, Any], stored: Config | 
     if config.labeled_list and not Path(config.labeled_list).expanduser().is_file():
         raise UserError(f"No file at {config.labeled_list}. Set labeled_list to a file that lists the labeled images.")
     if data is not None and not is_path:
-        packed = open_data(data, config.labels)
+        packed = open_data(data, config.labeling())
         config = config.model_copy(update={"data": str(packed.folder)})
     elif config.data:
-        packed = open_data(config.data, config.labels)
+        packed = open_data(config.data, config.labeling(), as_version_1=as_version_1)
     else:
         raise UserError("No data was given. Add --data FOLDER.")
-    paths = {"data": config.data, "labels": config.labels, "labeled_list": config.labeled_list}
+    paths = {key: getattr(config, key) for key in ("data", "labels", "classes", "labeled_list")}
     config = config.model_copy(update={k: str(Path(v).expanduser().resolve()) for k, v in paths.items() if v})
-    selection = select(packed, config)
+    if config.keep_duplicates:
+        packed.restore_copies()
+    selection = select(packed, config, as_version_1)
     has_budget = config.steps == "auto" and bool(config.minutes or config.petaflops) and not stored
     config = fill_in(config, packed, selection, machine, stored)
     if config.image_start < 1 and model_card(config.model).fixed_input_size:
         raise UserError(f"{config.model} takes one image size only. Set image_start=1.")
+    _refuse_if_too_large(config.resolved(), method, machine)
     module = given.get("model")
-    return Setup(
-        config, method, module if isinstance(module, nn.Module) else None, packed, selection, machine, has_budget
-    )
+    module = module if isinstance(module, nn.Module) else None
+    return Setup(config, method, module, packed, selection, machine, has_budget, as_version_1)
+
+
+def _refuse_if_too_large(settings: Resolved, method: type[Method], machine: Machine) -> None:
+    """By a low estimate, before the system has to kill the process."""
+    views = settings.batch_size * (len(method.views.labeled) + settings.unlabeled_ratio * len(method.views.unlabeled))
+    view_bytes = 4 * 3 * settings.image_size**2
+    ranks = int(os.environ.get("WORLD_SIZE", world_size()))
+    needed = views * view_bytes * (settings.accumulate + LEAST_ACTIVATIONS) // (settings.accumulate * ranks)
+    if needed > (memory := memory_of(machine.device)):
+        raise UserError(
+            f"A step of {views:,} views at {settings.image_size:,} px needs over {needed // 10**9:,} GB, and "
+            f"{machine.device} has {memory / 1e9:,.0f} GB. Lower batch_size, unlabeled_ratio or image_size."
+        )
