@@ -2,3 +2,4 @@
 base: sprint
 image_size: 32
 petaflops: 1
+keep_duplicates: true

@@ -13,4 +13,4 @@ schedule: linear
 momentum: 0.8
 weight_decay: 0.1
 ema_decay: 0.98
-augment: {count: 2, probability: 0.5}
+augment: {count: 2, probability: 0.5, whole: true}
