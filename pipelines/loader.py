@@ -58,6 +58,11 @@ class Chunk(NamedTuple):
     places: np.ndarray
 
 
+def reduced_side(size: int, share: float) -> int:
+    """About this share of the size, by taking off a multiple of 8."""
+    return size - min(size - 1, round(size * (1 - share))) // 8 * 8
+
+
 class Loader:
     """Called with a step and a stage, it yields this rank's slice of each global batch."""
 
@@ -129,9 +134,7 @@ class Loader:
         """The image side and the global unlabeled batch."""
         config, grown = self.config, (step * PHASES // self.steps) / (PHASES - 1)
         side, ratio = (start + (1 - start) * grown for start in (config.image_start, config.unlabeled_start))
-        size = self.policy.size
-        size -= min(size - 1, round(size * (1 - side))) // 8 * 8
-        return size, config.batch_size * max(1, round(config.unlabeled_ratio * ratio))
+        return reduced_side(self.policy.size, side), config.batch_size * max(1, round(config.unlabeled_ratio * ratio))
 
     def phase_end(self, step: int) -> int:
         """The first later step that may have another shape."""

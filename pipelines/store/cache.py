@@ -12,8 +12,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fastssl.errors import UserError
-from fastssl.pipelines.store.shards import is_packed
-from fastssl.runtime.files import cache_folder, writing
+from fastssl.pipelines.store.shards import MANIFEST, is_packed
+from fastssl.runtime.files import cache_folder, read_json, writing
 
 LIMIT_VARIABLE, DEFAULT_GIGABYTES = "FASTSSL_CACHE_GB", 20
 TABLE = "pixels.npz"  # marks an entry that holds a folder's pixels
@@ -62,6 +62,8 @@ def make_room() -> None:
     sizes, ages = {}, {}
     for entry in filter(is_entry, cache_folder().iterdir()):
         with suppress(FileNotFoundError):  # another process may be removing it
+            if is_packed(entry) and read_json(entry / MANIFEST).get("version") == 1:
+                continue  # a run may need it, and today's rules may read its source in another way
             ages[entry] = entry.stat().st_mtime
             sizes[entry] = sum(file.stat().st_size for file in entry.iterdir())
     excess = sum(sizes.values()) - _limit()

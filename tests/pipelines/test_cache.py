@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,3 +89,11 @@ def test_old_pixels_do_not_pile_up_and_lost_ones_are_made_again(tmp_path):
     assert sizes[0] == sizes[2]
     next(entry.glob("*.tar")).unlink()
     open_data(root).verify()
+
+
+def test_what_version_1_packed_is_never_pruned(tmp_path, monkeypatch):
+    old = shutil.copytree(Path(__file__).parents[1] / "formats/v1/packed", tmp_path / "cache/photos-0123456789abcdef")
+    monkeypatch.setenv("FASTSSL_CACHE", str(old.parent))
+    monkeypatch.setenv("FASTSSL_CACHE_GB", "0.000001")
+    open_data(write_folder(tmp_path / "new", {"train": 6}))
+    assert (old / "manifest.json").exists()

@@ -20,6 +20,7 @@ from fastssl.tools.cli.parser import make_parser
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {"steps": 2, "model": "test_convnext", "pretrained": False, "image_size": 32, "batch_size": 2}
+SMALL |= {"image_start": 1}
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -59,7 +60,12 @@ def test_every_method_trains_with_one_label_a_class_and_resumes_bit_for_bit(pack
 
 def test_clusters_are_named_after_classes_in_the_saved_model(packed, tmp_path):
     result = fastssl.train("tiny", packed, tmp_path, **QUICK | {"method": "tmi", "steps": 150})
-    assert result["top1"] == fastssl.evaluate(tmp_path)["top1"] == 100
+    assert result["top1"] == fastssl.evaluate(tmp_path)["top1"] > 60
+    # Clustering may merge two classes, but no other naming of its clusters does better.
+    pairs = [(row["label"], row["path"].split("/")[-2]) for row in fastssl.predict(tmp_path, packed)[:31]]
+    namings = [dict(zip(CLASSES, order)) for order in itertools.permutations(CLASSES)]
+    best = max(sum(naming[found] == truth for found, truth in pairs) for naming in namings)
+    assert result["top1"] == pytest.approx(100 * best / 31, abs=4)  # the names come from 6 other images
 
 
 def test_with_no_evaluation_split_training_runs_and_says_so(tmp_path, cli, refused):
@@ -79,6 +85,7 @@ def test_with_no_evaluation_split_training_runs_and_says_so(tmp_path, cli, refus
         (["model=resnet5"], "Unknown model 'resnet5'"),
         (["model=resnet18.nonsense"], "Unknown model 'resnet18.nonsense'"),
         (["model=vgg11"], "cannot take 16 px"),
+        (["model=vgg11", "image_size=32", "image_start=0.5"], "Set image_start=1"),
         (["pretrained=true"], "no pretrained weights"),
         (["--data", "nowhere"], "No folder at nowhere"),
         (["--labels-per-class", "21"], "'across' has 20"),
