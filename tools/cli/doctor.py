@@ -19,7 +19,7 @@ PACKAGES = ["fastssl", "torch", "torchvision", "timm", "accelerate", "numpy", "p
 
 def doctor() -> bool:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    versions = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
+    versions = {name: metadata.version(name) for name in PACKAGES if any(metadata.distributions(name=name))}
     print(", ".join(f"{name} {version}" for name, version in versions.items()))
     if not _check("imports", _imports):
         return False
