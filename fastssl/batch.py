@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     labels: Tensor
     unlabeled: tuple[Tensor, ...]  # one (μB, 3, H, W) tensor a view
     ids: Tensor  # each unlabeled image's place in the pool
+    labeled_ids: Tensor  # and each labeled one's
 
 
 class Stage(NamedTuple):

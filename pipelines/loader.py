@@ -56,6 +56,7 @@ class Chunk(NamedTuple):
     unlabeled: Request
     labels: np.ndarray
     places: np.ndarray
+    labeled_places: np.ndarray
 
 
 def reduced_side(size: int, share: float) -> int:
@@ -171,6 +172,7 @@ class Loader:
             self._request(renderer, places, views.unlabeled, UNLABELED, steps, unlabeled_rows),
             np.ascontiguousarray(drawn[:, 1]),
             places,
+            np.ascontiguousarray(drawn[:, 0]),
         )
 
     def _my_rows(self, batch: int) -> np.ndarray:
@@ -201,12 +203,15 @@ class Loader:
             [view.chunk(chunk.steps) for view in chunk.renderer.render(request)]
             for request in (chunk.labeled, chunk.unlabeled)
         )
-        labels, places, hidden = (
+        labels, hidden, *places = (
             to_device(torch.from_numpy(values), self.device).tensor_split(chunk.steps)
-            for values in (chunk.labels, chunk.places, self.selection.hidden[chunk.places])
+            for values in (chunk.labels, self.selection.hidden[chunk.places], chunk.places, chunk.labeled_places)
         )
         return [
-            (Batch(tuple(v[i] for v in labeled), labels[i], tuple(v[i] for v in unlabeled), places[i]), hidden[i])
+            (
+                Batch(tuple(v[i] for v in labeled), labels[i], tuple(v[i] for v in unlabeled), *(p[i] for p in places)),
+                hidden[i],
+            )
             for i in range(chunk.steps)
         ]
 

@@ -211,7 +211,11 @@ def test_the_gradient(name, settings, equations):
     base = torch.randn(U, 3, 8, 8)
     labeled = tuple(torch.randn(B, 3, 8, 8) for _ in method.views.labeled)
     batch = Batch(
-        labeled, LABELS, tuple(base + torch.randn_like(base) / 2 for _ in method.views.unlabeled), torch.arange(U)
+        labeled,
+        LABELS,
+        tuple(base + torch.randn_like(base) / 2 for _ in method.views.unlabeled),
+        torch.arange(U),
+        torch.arange(len(LABELS)),
     )
     oracle = Oracle(network, teacher, method, batch)
 

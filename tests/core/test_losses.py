@@ -38,7 +38,9 @@ class Case:
         self.x = [torch.randn(B, 3, 2, 2) for _ in views.labeled]
         base = torch.randn(U, 3, 2, 2)
         self.u = [base + 0.3 * torch.randn_like(base) for _ in views.unlabeled]
-        batch = Batch(tuple(self.x), torch.tensor(labels), tuple(self.u), torch.arange(20, 20 + U))
+        batch = Batch(
+            tuple(self.x), torch.tensor(labels), tuple(self.u), torch.arange(20, 20 + U), torch.arange(len(labels))
+        )
         torch.manual_seed(7)
         self.loss = self.method(batch, self.student, self.teacher, torch.tensor(PROGRESS))
         torch.manual_seed(7)
