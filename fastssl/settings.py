@@ -1,7 +1,7 @@
 """The base of every group of settings."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,6 +10,23 @@ from fastssl.errors import UserError
 
 MAX_YAML_VALUES = 100_000
 Share = Annotated[float, Field(ge=0, le=1)]
+ImageSize = int | tuple[int, int]  # a square's side, or the height and the width
+
+
+class Sides(NamedTuple):
+    height: int
+    width: int
+
+    @classmethod
+    def of(cls, size: ImageSize) -> "Sides":
+        return cls(size, size) if isinstance(size, int) else cls(*size)
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    def __str__(self) -> str:
+        return f"{self.height:,} px" if self.height == self.width else f"{self.height:,} × {self.width:,} px"
 
 
 class Settings(BaseModel):

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from fastssl.batch import Batch, Stage, View
@@ -15,6 +15,7 @@ from fastssl.errors import UserError
 from fastssl.pipelines.engines import EngineChoice
 from fastssl.pipelines.engines.base import Engine
 from fastssl.pipelines.policy import Policy
+from fastssl.pipelines.pool import ShuffleConfig
 from fastssl.pipelines.prefetch import prefetched
 from fastssl.pipelines.renderer import Renderer, Request
 from fastssl.pipelines.sampler import Order, WindowedOrder, uniforms
@@ -22,6 +23,7 @@ from fastssl.pipelines.selection import Selection, SelectionConfig
 from fastssl.pipelines.store.shards import PackedData
 from fastssl.runtime.hardware import CAPTURE_LOCK, to_device
 from fastssl.runtime.private import tree_leaves
+from fastssl.settings import ImageSize, Sides
 
 LABELED, UNLABELED = 0, 1  # the two random streams
 # Several steps are augmented at once, up to this many pixels a view, to spread the cost of each op's launch.
@@ -30,10 +32,9 @@ PHASES = 4  # sizes grow in this many jumps, so that each shape is compiled once
 Start = Annotated[float, Field(gt=0, le=1)]
 
 
-class LoaderConfig(SelectionConfig):
+class LoaderConfig(SelectionConfig, ShuffleConfig):
     batch_size: PositiveInt = 64
     unlabeled_ratio: PositiveInt = 7
-    shuffle_window: NonNegativeInt = 0  # shards mixed at a time; 0 mixes them all
     read_threads: PositiveInt = 4
     unlabeled_start: Start = 1  # the share of the unlabeled batch, and of the image side, that the run starts with
     image_start: Start = 1
@@ -59,9 +60,13 @@ class Chunk(NamedTuple):
     labeled_places: np.ndarray
 
 
-def reduced_side(size: int, share: float) -> int:
-    """About this share of the size, by taking off a multiple of 8."""
-    return size - min(size - 1, round(size * (1 - share))) // 8 * 8
+def reduced_side(side: int, share: float) -> int:
+    """About this share of the side, by taking off a multiple of 8."""
+    return side - min(side - 1, round(side * (1 - share))) // 8 * 8
+
+
+def reduced_size(size: ImageSize, share: float) -> Sides:
+    return Sides(*(reduced_side(side, share) for side in Sides.of(size)))
 
 
 class Loader:
@@ -87,14 +92,14 @@ class Loader:
         self.data, self.selection, self.config, self.policy, self.device = data, selection, config, policy, device
         self.steps, self.rank, self.ranks, self.parts = steps, rank, ranks, parts
         self.order = Order(len(selection.pool), config.seed, UNLABELED)
-        if config.shuffle_window:
+        if config.shuffle_window not in (0, "auto"):
             starts = np.unique(np.searchsorted(selection.pool, data.shard_starts()))
-            self.order = WindowedOrder(starts, config.shuffle_window, config.seed, UNLABELED)
+            self.order = WindowedOrder(starts, int(config.shuffle_window), config.seed, UNLABELED)
             self._shard_numbers = data.index["shard"][selection.pool[starts[:-1]]]
         self._warm: set[int] = set()
         self._engine_choice = engine
         # Each is kept to the end: freeing one of DALI's could synchronise the device during a graph's capture.
-        self._engines: dict[int, Engine] = {}
+        self._engines: dict[Sides, Engine] = {}
         self._renderer: Renderer | None = None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -121,7 +126,7 @@ class Loader:
                 consumed.synchronize()
             consumed = stream.record_event()
 
-    def renderer(self, size: int) -> Renderer:
+    def renderer(self, size: Sides) -> Renderer:
         """Only the latest size's is kept, with its decoded images."""
         if size not in self._engines:
             self._engines[size] = self._engine_choice.make(replace(self.policy, size=size))
@@ -131,11 +136,11 @@ class Loader:
                 self._renderer = Renderer(self.data, self._engines[size], self.device, keep)
         return self._renderer
 
-    def shape_at(self, step: int) -> tuple[int, int]:
-        """The image side and the global unlabeled batch."""
+    def shape_at(self, step: int) -> tuple[Sides, int]:
+        """The image size and the global unlabeled batch."""
         config, grown = self.config, (step * PHASES // self.steps) / (PHASES - 1)
         side, ratio = (start + (1 - start) * grown for start in (config.image_start, config.unlabeled_start))
-        return reduced_side(self.policy.size, side), config.batch_size * max(1, round(config.unlabeled_ratio * ratio))
+        return reduced_size(self.policy.size, side), config.batch_size * max(1, round(config.unlabeled_ratio * ratio))
 
     def phase_end(self, step: int) -> int:
         """The first later step that may have another shape."""
@@ -146,7 +151,7 @@ class Loader:
         while start < stage.until:
             size, unlabeled = self.shape_at(start)
             rows = (unlabeled if stage.views.unlabeled else self.config.batch_size) // self.ranks
-            length = min(64, max(1, CHUNK_PIXELS[self.device.type] // (rows * size**2)))
+            length = min(64, max(1, CHUNK_PIXELS[self.device.type] // (rows * size.pixels)))
             steps = range(start, min(start + length, stage.until, self.phase_end(start)))
             yield steps, self.renderer(size)
             start = steps.stop

@@ -1,52 +1,38 @@
 """The augmentation policy. It turns random numbers into a plan, which an engine only executes."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, model_validator
 
 from fastssl.batch import View
 from fastssl.errors import unknown
-from fastssl.settings import Settings, Share
+from fastssl.pipelines.operations import CTAUGMENT, OPS, RANDAUGMENT, Range, bins_of, learned_levels
+from fastssl.settings import ImageSize, Settings, Share, Sides
 
-# FlexMatch's RandAugment: each op and the range of its uniform magnitude.
-RANGES: dict[str, tuple[float, float]] = {
-    "identity": (0, 0),
-    "autocontrast": (0, 0),
-    "equalize": (0, 0),
-    "brightness": (0.05, 0.95),
-    "color": (0.05, 0.95),
-    "contrast": (0.05, 0.95),
-    "sharpness": (0.05, 0.95),
-    "posterize": (4, 8),  # bits, rounded down
-    "solarize": (0, 256),
-    "rotate": (-30, 30),
-    "shear_x": (-0.3, 0.3),
-    "shear_y": (-0.3, 0.3),
-    "translate_x": (-0.3, 0.3),
-    "translate_y": (-0.3, 0.3),
-}
-OPS = tuple(RANGES)
-FIRST_WARP = OPS.index("rotate")  # this op and all after it are affine
-CUTOUT_FILL = (125, 123, 114)
-LUMA = (0.299, 0.587, 0.114)
-SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13  # what sharpness blends with
 MAX_ASPECT = 4  # a longer image is cut before it is resized, to bound the work
 
 
 class Augment(Settings):
     style: Literal["shift", "crop"] = "shift"  # the papers' policy for small images, or for ImageNet
-    whole: bool = False  # squeeze the whole image into the square, in place of cutting off its ends
+    whole: bool = False  # squeeze the whole image into the view, in place of cutting off its ends
     flip: bool = True
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0.125
     crop_share: Annotated[float, Field(ge=0.25, le=1)] = 0.875
     min_area: Annotated[float, Field(gt=0, le=1)] = 0.08
-    ops: Annotated[tuple[str, ...], Field(min_length=1)] = OPS
-    ranges: dict[str, tuple[float, float]] = {}
+    policy: Literal["randaugment", "ctaugment"] = "randaugment"
+    ops: Annotated[tuple[str, ...], Field(min_length=1)] = tuple(RANDAUGMENT)
+    ranges: dict[str, Range] = {}
     count: Annotated[NonNegativeInt, Field(le=16)] = 3
     probability: Share = 1
     cutout: Share = 0.5
+
+    @model_validator(mode="before")
+    @classmethod
+    def _policys_defaults(cls, given: Any) -> Any:
+        learns = isinstance(given, dict) and given.get("policy") == "ctaugment"
+        return {"ops": OPS, "count": 2} | given if learns else given
 
     @model_validator(mode="after")
     def _known_ops(self) -> Self:
@@ -55,13 +41,22 @@ class Augment(Settings):
                 raise unknown("augmentation op", op, OPS)
         return self
 
+    @property
+    def learns(self) -> bool:
+        return self.policy == "ctaugment"
+
+    @property
+    def all_ranges(self) -> dict[str, Range]:
+        """In the order of OPS."""
+        return CTAUGMENT | ({} if self.learns else RANDAUGMENT) | self.ranges
+
 
 class Crop(NamedTuple):
-    """Which square to take of each of n images."""
+    """Which part to take of each of n images."""
 
     region: np.ndarray  # (n, 4) left, top, right, bottom: the source pixels to keep
     scaled: np.ndarray  # (n, 2) width and height to resize them to
-    corner: np.ndarray  # (n, 2) left and top of the square cut from that
+    corner: np.ndarray  # (n, 2) left and top of the view that is cut from that
 
     def rows(self, which: np.ndarray | int) -> "Crop":
         return Crop(self.region[which], self.scaled[which], self.corner[which])
@@ -72,12 +67,13 @@ class Plan:
     """How to make one view of each of n images. The parts apply in this order, and None is a part left out."""
 
     crop: Crop
-    fixed_crop: bool  # the crop is the plain view's, whatever is drawn, so its square can be shared and kept
+    fixed_crop: bool  # the crop is the plain view's, whatever is drawn, so its pixels can be shared and kept
     flip: np.ndarray  # (n,)
-    shift: np.ndarray | None  # (n, 2) x and y by which the square moves over its own reflection
+    shift: np.ndarray | None  # (n, 2) x and y by which the view moves over its own reflection
     ops: np.ndarray  # (n, k) places in OPS; k is 0 but in a strong view
     magnitudes: np.ndarray  # (n, k)
-    cutout: np.ndarray | None  # (n, 4) left, top, right, bottom
+    boxes: np.ndarray  # (n, k, 4) left, top, right, bottom: what an op erases, if it is `cutout`
+    cutout: np.ndarray | None  # (n, 4) and what is erased last
 
     def rows(self, which: np.ndarray | int) -> "Plan":
         arrays = {name: value[which] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -87,9 +83,18 @@ class Plan:
 @dataclass(frozen=True)
 class Policy:
     augment: Augment
-    size: int
+    size: ImageSize
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    @property
+    def sides(self) -> Sides:
+        return Sides.of(self.size)
+
+    @property
+    def extent(self) -> np.ndarray:
+        """The width and the height, as a plan's pairs have them."""
+        return np.array(self.sides[::-1])
 
     @property
     def draws(self) -> int:
@@ -98,7 +103,7 @@ class Policy:
 
     @property
     def fixed_crop(self) -> bool:
-        """Whether all views of an image start from one square."""
+        """Whether all views of an image start from one crop."""
         return self.augment.style == "shift"
 
     @property
@@ -107,49 +112,77 @@ class Policy:
         return 1 if self.fixed_crop or self.augment.whole else self.augment.crop_share
 
     def plan(self, view: View, sizes: np.ndarray, draws: np.ndarray | None = None) -> Plan:
-        """`sizes` holds (width, height) rows. A plain view takes no draws."""
+        """`sizes` holds (width, height) rows. A plain view takes no draws. A strong one gets uniform levels."""
         n = len(sizes)
         plan = Plan(
-            crop=self._square(sizes, np.full((n, 2), 0.5), self.crop_share),
+            crop=self._fitted(sizes, np.full((n, 2), 0.5), self.crop_share),
             fixed_crop=True,
             flip=np.zeros(n, bool),
             shift=None,
             ops=np.empty((n, 0), np.int64),
             magnitudes=np.empty((n, 0)),
+            boxes=np.empty((n, 0, 4), np.int64),
             cutout=None,
         )
         if view == "plain" or draws is None:
             return plan
-        place, shape, flip, cutout, for_ops = np.split(draws, [2, 4, 5, 8], axis=1)
+        place, shape, flip, cutout, _ = np.split(draws, [2, 4, 5, 8], axis=1)
         plan = replace(plan, flip=(flip[:, 0] < 0.5) & self.augment.flip)
         if self.fixed_crop:
-            reach = int(self.size * self.augment.shift)
+            reach = (self.extent * self.augment.shift).astype(np.int64)
             plan = replace(plan, shift=(place * (2 * reach + 1)).astype(np.int64) - reach)
         elif view == "weak":
-            plan = replace(plan, crop=self._square(sizes, place, self.augment.crop_share), fixed_crop=False)
+            plan = replace(plan, crop=self._fitted(sizes, place, self.augment.crop_share), fixed_crop=False)
         else:
             region = self._random_region(sizes, place, shape)
-            crop = Crop(region, scaled=np.full((n, 2), self.size), corner=np.zeros((n, 2), np.int64))
+            crop = Crop(region, scaled=np.tile(self.extent, (n, 1)), corner=np.zeros((n, 2), np.int64))
             plan = replace(plan, crop=crop, fixed_crop=False)
         if view == "strong":
-            which, level, chance = np.split(for_ops, 3, axis=1)
-            ops, magnitudes = self._rand_augment(which, level, chance)
-            plan = replace(plan, ops=ops, magnitudes=magnitudes, cutout=self._cutout(cutout))
+            side = np.ones(n) if self.augment.learns else cutout[:, 0]
+            plan = replace(self.with_ops(plan, draws), cutout=self._boxes(side * self.augment.cutout, cutout[:, 1:]))
         return plan
 
-    def _square(self, sizes: np.ndarray, place: np.ndarray, share: float) -> Crop:
-        """Resize the short side and cut a square, with torchvision's rounding, so that exports match."""
-        # To show the whole image, each side counts as the short one.
-        short = sizes if self.augment.whole else sizes.min(axis=1, keepdims=True)
-        kept = np.minimum(sizes, MAX_ASPECT * short)
+    def with_ops(self, plan: Plan, draws: np.ndarray, weights: np.ndarray | None = None) -> Plan:
+        """At uniform levels, or at those that CTAugment's `weights` favour."""
+        ops, levels, places = self._draw_ops(draws)
+        if weights is not None:
+            levels = learned_levels(ops, levels, weights)
+        low, high = np.array(list(self.augment.all_ranges.values())).T
+        magnitudes = low[ops] + levels * (high - low)[ops]
+        sides = np.where(ops == OPS.index("cutout"), magnitudes, 0)
+        return replace(plan, ops=ops, magnitudes=magnitudes, boxes=self._boxes(sides, places))
+
+    def probe(self, sizes: np.ndarray, draws: np.ndarray) -> tuple[Plan, np.ndarray]:
+        """The view that CTAugment learns from, which is a weak one with ops, and the (n, k) bins that it tries."""
+        ops, levels, _ = self._draw_ops(draws)
+        return self.with_ops(self.plan("weak", sizes, draws), draws), bins_of(ops, levels)
+
+    def _draw_ops(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each op, its level from 0 to 1, and a place in the view."""
+        which, levels, chance = np.split(draws[:, 8:], 3, axis=1)
+        choices, applies = np.array([OPS.index(op) for op in self.augment.ops]), chance < self.augment.probability
+        ops = np.where(applies, choices[(which * len(choices)).astype(np.int64)], 0)
+        # The later digits of a draw are a new draw.
+        return ops, levels, np.stack([which, chance], axis=2) * 2**20 % 1
+
+    def _fitted(self, sizes: np.ndarray, place: np.ndarray, share: float) -> Crop:
+        """Resize until a side fits and cut the view, with torchvision's and timm's rounding, so that exports match."""
+        wanted = (self.extent / share).astype(np.int64)
+        if self.augment.whole:
+            kept, scaled = sizes, np.tile(wanted, (len(sizes), 1))
+        else:
+            side = (sizes / wanted).argmin(axis=1)
+            before, after = np.take_along_axis(sizes, side[:, None], axis=1), wanted[side, None]
+            kept = np.minimum(sizes, -(-MAX_ASPECT * before * wanted // after))
+            rounding = np.floor if wanted[0] == wanted[1] else np.rint
+            scaled = rounding(after * kept / before).astype(np.int64)
         start = np.rint((sizes - kept) * place).astype(np.int64)
-        scaled = int(self.size / share) * kept // short
-        return Crop(np.hstack([start, start + kept]), scaled, np.rint((scaled - self.size) * place).astype(np.int64))
+        return Crop(np.hstack([start, start + kept]), scaled, np.rint((scaled - self.extent) * place).astype(np.int64))
 
     def _random_region(self, sizes: np.ndarray, place: np.ndarray, shape: np.ndarray) -> np.ndarray:
         """A random-resized crop. The area is drawn from the range that fits, in place of drawing until it does."""
         ratio = (4 / 3) ** (2 * shape[:, :1] - 1)
-        areas = sizes**2 if self.augment.whole else sizes.prod(axis=1, keepdims=True)
+        areas = sizes**2 if self.augment.whole else sizes.prod(axis=1, keepdims=True) * self.extent / self.extent[::-1]
         unit = np.sqrt(areas * np.hstack([ratio, 1 / ratio]))
         largest = (sizes / unit).min(axis=1, keepdims=True) ** 2
         smallest = np.minimum(self.augment.min_area, largest)
@@ -157,29 +190,8 @@ class Policy:
         start = np.floor((sizes - extent + 1) * place)
         return np.hstack([start, start + extent]).astype(np.int64)
 
-    def _rand_augment(self, which: np.ndarray, level: np.ndarray, chance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        choices = np.array([OPS.index(op) for op in self.augment.ops])
-        ops = np.where(chance < self.augment.probability, choices[(which * len(choices)).astype(np.int64)], 0)
-        low, high = np.array(list((RANGES | self.augment.ranges).values())).T
-        return ops, low[ops] + level * (high - low)[ops]
-
-    def _cutout(self, draws: np.ndarray) -> np.ndarray:
+    def _boxes(self, shares: np.ndarray, centres: np.ndarray) -> np.ndarray:
         """As in the reference, a box that would cross the left or top edge slides in, and the other edges clip it."""
-        side = draws[:, :1] * self.augment.cutout * self.size
-        start = np.maximum(0, draws[:, 1:] * self.size - side / 2).astype(np.int64)
-        return np.hstack([start, np.minimum(self.size, start + np.rint(side).astype(np.int64))])
-
-
-def affine(ops: np.ndarray, magnitudes: np.ndarray, size: int) -> np.ndarray:
-    """(n, 2, 3) matrices from output to input coordinates; the identity for ops that move nothing."""
-    degrees, shear_x, shear_y, move_x, move_y = (
-        np.where(ops == op, magnitudes, 0) for op in range(FIRST_WARP, len(OPS))
-    )
-    cos, sin, middle = np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), size / 2
-    x = [cos, shear_x - sin, middle * (1 - cos + sin) + move_x * size]
-    y = [shear_y + sin, cos, middle * (1 - cos - sin) + move_y * size]
-    return np.ascontiguousarray(np.array([x, y], np.float32).transpose(2, 0, 1))
-
-
-def posterize_mask(bits: np.ndarray) -> np.ndarray:
-    return (0xFF00 >> np.clip(bits, 0, 8).astype(np.int64)).astype(np.uint8)
+        sides = shares[..., None] * self.extent
+        start = np.maximum(0, centres * self.extent - sides / 2).astype(np.int64)
+        return np.concatenate([start, np.minimum(self.extent, start + np.rint(sides).astype(np.int64))], axis=-1)

@@ -4,19 +4,32 @@ import io
 from collections.abc import Callable
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from fastssl.pipelines.policy import CUTOUT_FILL, OPS, Plan
+from fastssl.pipelines.operations import CUTOUT_FILL, OPS
+from fastssl.pipelines.policy import Plan
+from fastssl.settings import ImageSize, Sides
 
 
 def _affine(image: Image.Image, *matrix: float) -> Image.Image:
     return image.transform(image.size, Image.Transform.AFFINE, matrix)
 
 
+def _blended(change: Callable[[Image.Image], Image.Image]) -> Callable[[Image.Image, float], Image.Image]:
+    return lambda image, share: change(image) if share == 1 else Image.blend(image, change(image), share)
+
+
+def _rescale(image: Image.Image, cut: float) -> Image.Image:
+    return _affine(image, 1 - 2 * cut, 0, cut * image.width, 0, 1 - 2 * cut, cut * image.height)
+
+
 PILLOW_OPS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
     "identity": lambda image, _: image,
-    "autocontrast": lambda image, _: ImageOps.autocontrast(image),
-    "equalize": lambda image, _: ImageOps.equalize(image),
+    "autocontrast": _blended(ImageOps.autocontrast),
+    "equalize": _blended(ImageOps.equalize),
+    "invert": _blended(ImageOps.invert),
+    "blur": _blended(lambda image: image.filter(ImageFilter.BLUR)),
+    "smooth": _blended(lambda image: image.filter(ImageFilter.SMOOTH)),
     "brightness": lambda image, factor: ImageEnhance.Brightness(image).enhance(factor),
     "color": lambda image, factor: ImageEnhance.Color(image).enhance(factor),
     "contrast": lambda image, factor: ImageEnhance.Contrast(image).enhance(factor),
@@ -28,31 +41,35 @@ PILLOW_OPS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
     "shear_y": lambda image, slope: _affine(image, 1, 0, 0, slope, 1, 0),
     "translate_x": lambda image, share: _affine(image, 1, 0, share * image.width, 0, 1, 0),
     "translate_y": lambda image, share: _affine(image, 1, 0, 0, 0, 1, share * image.height),
+    "rescale": _rescale,
 }
 
 
-def render(encoded: list[bytes], plan: Plan, size: int) -> np.ndarray:
-    """(n, size, size, 3) pixels."""
-    return np.stack([_view(data, plan.rows(row), size) for row, data in enumerate(encoded)])
+def render(encoded: list[bytes], plan: Plan, size: ImageSize) -> np.ndarray:
+    """(n, height, width, 3) pixels."""
+    return np.stack([_view(data, plan.rows(row), Sides.of(size)) for row, data in enumerate(encoded)])
 
 
-def _view(data: bytes, plan: Plan, size: int) -> np.ndarray:
+def _view(data: bytes, plan: Plan, size: Sides) -> np.ndarray:
     """`plan` is one row. Pillow takes Python's numbers, and not NumPy's."""
     image = Image.open(io.BytesIO(data)).convert("RGB").crop(plan.crop.region.tolist())
-    image = _square(image.resize(plan.crop.scaled.tolist(), Image.Resampling.BILINEAR), plan.crop.corner, size)
+    image = _cut(image.resize(plan.crop.scaled.tolist(), Image.Resampling.BILINEAR), plan.crop.corner, size)
     if plan.flip:
         image = ImageOps.mirror(image)
     if plan.shift is not None:
         pad = int(np.abs(plan.shift).max())
         padded = Image.fromarray(np.pad(np.asarray(image), [(pad, pad), (pad, pad), (0, 0)], "reflect"))
-        image = _square(padded, plan.shift + pad, size)
-    for op, magnitude in zip(plan.ops.tolist(), plan.magnitudes.tolist()):
-        image = PILLOW_OPS[OPS[op]](image, magnitude)
+        image = _cut(padded, plan.shift + pad, size)
+    for op, magnitude, box in zip(plan.ops.tolist(), plan.magnitudes.tolist(), plan.boxes.tolist()):
+        if OPS[op] == "cutout":
+            image.paste(CUTOUT_FILL, box)
+        else:
+            image = PILLOW_OPS[OPS[op]](image, magnitude)
     if plan.cutout is not None:
         image.paste(CUTOUT_FILL, plan.cutout.tolist())
     return np.asarray(image)
 
 
-def _square(image: Image.Image, corner: np.ndarray, size: int) -> Image.Image:
+def _cut(image: Image.Image, corner: np.ndarray, size: Sides) -> Image.Image:
     left, top = corner.tolist()
-    return image.crop((left, top, left + size, top + size))
+    return image.crop((left, top, left + size.width, top + size.height))

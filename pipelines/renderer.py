@@ -17,6 +17,7 @@ from fastssl.pipelines.prefetch import prefetched
 from fastssl.pipelines.store.shards import PackedData
 from fastssl.runtime.console import Progress
 from fastssl.runtime.hardware import to_device
+from fastssl.settings import ImageSize, Sides
 
 
 class Request(NamedTuple):
@@ -34,7 +35,7 @@ class Renderer:
         """`keep` lists, in order, all ids that will be asked for, if they come again and their crops are fixed."""
         self.data, self.engine, self.device = data, engine, device
         self.cache = None
-        size = engine.policy.size
+        size = engine.policy.sides
         if keep is not None and isinstance(engine, TorchEngine) and DecodedCache.fits(len(keep), size, engine.device):
             self.cache = DecodedCache(keep, size, engine.device)
 
@@ -61,10 +62,10 @@ class Renderer:
             return []
         if self.cache and isinstance(self.engine, TorchEngine):
             if len(new := self.cache.missing(ids)):
-                (squares,) = self.engine.cut([encoded[i] for i in ids[new].tolist()], [plans[0].crop.rows(new)])
-                self.cache.put(ids[new], squares)
-            squares = self.cache.get(ids)
-            views = [self.engine.finish(squares, plan) for plan in plans]
+                (crops,) = self.engine.cut([encoded[i] for i in ids[new].tolist()], [plans[0].crop.rows(new)])
+                self.cache.put(ids[new], crops)
+            crops = self.cache.get(ids)
+            views = [self.engine.finish(crops, plan) for plan in plans]
         else:
             views = self.engine.render([encoded[i] for i in ids.tolist()], plans)
         return [to_device(view, self.device) for view in views]
@@ -83,7 +84,7 @@ class Renderer:
                 progress.advance(len(request.ids))
 
 
-def scoring_batch_size(image_size: int, device: torch.device) -> int:
+def scoring_batch_size(image_size: ImageSize, device: torch.device) -> int:
     """On a CPU, a batch whose activations stay in the cache is the fastest."""
     pixels = 2**23 if device.type == "cuda" else 2**18
-    return min(1024, max(8, pixels // image_size**2))
+    return min(1024, max(8, pixels // Sides.of(image_size).pixels))

@@ -10,7 +10,7 @@ from fastssl.pipelines.engines.base import Engine
 from fastssl.pipelines.policy import Policy
 
 EngineName = Literal["auto", "dali", "torch"]
-SMALL_IMAGES = 96  # up to this size, batched ops beat DALI's work on each sample
+SMALL_IMAGES = 96  # up to this size, batched ops beat DALI's work on each sample on a GPU too
 
 
 class EngineChoice(NamedTuple):
@@ -42,14 +42,11 @@ def why_no_dali(device: torch.device) -> str | None:
 
 
 def choose_engine(name: EngineName, policy: Policy, device: torch.device) -> EngineChoice:
-    if name == "torch" or (name == "auto" and policy.fixed_crop and policy.size <= SMALL_IMAGES):
+    """On a CPU the torch engine is the faster at any size, and resamples as Pillow and so as an export's users do."""
+    is_small = policy.fixed_crop and policy.sides.pixels <= SMALL_IMAGES**2
+    if name == "torch" or (name == "auto" and (is_small or device.type == "cpu")):
         return EngineChoice("torch", device)
     obstacle = why_no_dali(device)
     if name == "dali" and obstacle:
         raise UserError(f"{obstacle}. Or use --engine torch.")
     return EngineChoice("torch" if obstacle else "dali", device)
-
-
-def choose_scoring_engine(name: EngineName, policy: Policy, device: torch.device) -> EngineChoice:
-    """On a CPU the torch engine resamples as Pillow does, so scores and predictions match an export's."""
-    return choose_engine("torch" if name == "auto" and device.type == "cpu" else name, policy, device)

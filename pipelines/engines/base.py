@@ -18,7 +18,7 @@ class Engine:
         self.policy, self.device = policy, device
 
     def render(self, encoded: Sequence[bytes], plans: Sequence[Plan]) -> list[Tensor]:
-        """For each plan, a normalised float32 channels-last (n, 3, size, size) tensor on the device."""
+        """For each plan, a normalised float32 channels-last (n, 3, height, width) tensor on the device."""
         raise NotImplementedError
 
     def undecodable(self, encoded: Mapping[int, bytes], sizes: np.ndarray) -> int | None:
@@ -37,7 +37,7 @@ class Engine:
         return next((key for (key, data), size in zip(encoded.items(), sizes) if fails(data, size)), None)
 
     def pixels(self, view: Tensor) -> np.ndarray:
-        """A view as (n, size, size, 3) bytes again, to look at."""
+        """A view as (n, height, width, 3) bytes again, to look at."""
         scaled = (view.permute(0, 2, 3, 1).cpu().numpy() * self.policy.std + self.policy.mean) * 255
         return np.rint(scaled).clip(0, 255).astype(np.uint8)
 

@@ -13,6 +13,8 @@ from fastssl.runtime.files import PathLike, read_text, sha256
 
 # What spreadsheets, pandas and databases write for an empty cell. `NA` and `None` can be classes.
 EMPTY = {"", "#n/a", "#value!", "#ref!", "#name?", "#null!", "#div/0!", "#num!", "n/a", "nan", "null", "<na>", "\\n"}
+NONE_OF_THESE = "none of these"  # what the labeling page writes for an image of no class
+EMPTY.add(NONE_OF_THESE)
 LABEL_NAMES = ["label", "labels", "class", "classname", "category", "target", "finelabel", "choice", "cls", "classid"]
 
 

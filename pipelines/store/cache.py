@@ -17,6 +17,7 @@ from fastssl.runtime.files import cache_folder, read_json, writing
 
 LIMIT_VARIABLE, DEFAULT_GIGABYTES = "FASTSSL_CACHE_GB", 20
 TABLE = "pixels.npz"  # marks an entry that holds a folder's pixels
+EMBEDDINGS = "embeddings.sqlite"  # and one that holds a network's features of images
 
 
 def entry_for(name: str, digest: str) -> Path:
@@ -26,7 +27,7 @@ def entry_for(name: str, digest: str) -> Path:
 def is_entry(folder: Path) -> bool:
     """Nothing else in the cache's folder is ours to remove."""
     is_named = folder.parent.resolve() == cache_folder().resolve() and re.search("-[0-9a-f]{16}$", folder.name)
-    return bool(is_named) and (is_packed(folder) or (folder / TABLE).is_file())
+    return bool(is_named) and (is_packed(folder) or any((folder / name).is_file() for name in (TABLE, EMBEDDINGS)))
 
 
 @contextmanager

@@ -8,14 +8,17 @@ from support import encoded
 from fastssl.pipelines import reference
 from fastssl.pipelines.engines import EngineChoice, why_no_dali
 from fastssl.pipelines.engines.base import split_by_pixels
-from fastssl.pipelines.policy import FIRST_WARP, OPS, Augment, Policy
+from fastssl.pipelines.operations import FIRST_WARP, OPS, RANDAUGMENT
+from fastssl.pipelines.policy import Augment, Policy
 from fastssl.pipelines.renderer import Renderer
 from fastssl.pipelines.store.shards import PackedData
 from fastssl.pipelines.synthetic import picture
+from fastssl.settings import Sides
 
 # The most that a pixel may differ, in levels of 255. Pillow truncates where DALI rounds.
 TOLERANCE = {"torch": 1, "dali": 2}
-EXACT = {"identity", "posterize", "solarize"}
+EXACT = {"identity", "posterize", "solarize", "cutout"}
+BORDERS = {"sharpness": 1, "smooth": 1, "blur": 2}  # which Pillow leaves alone, and DALI reflects
 STRAY_SHARE = 0.002  # of a warp's pixels, whose source lies on the very edge between two
 
 
@@ -52,22 +55,25 @@ def differences(name, device, policy, images, views, form="PNG"):
 def small_images(size):
     """Rich, dull, mostly black, flat and grey."""
     random = np.random.default_rng(0)
-    rich = [picture(random, (size, size)) for _ in range(6)]
+    rich = [picture(random, Sides.of(size)[::-1]) for _ in range(6)]
     dull = [image.point(lambda v: 90 + v // 4) for image in rich]
     sparse = [image.point(lambda v: v * (v > 170)) for image in rich]
     return [*rich, *dull, *sparse, rich[0].point(lambda v: 77), rich[1].convert("L")]
 
 
-@pytest.mark.parametrize("size", [16, 32])
-@pytest.mark.parametrize("op", OPS)
-def test_each_op(name, device, op, size):
-    (gap,) = differences(name, device, policy(size, ops=[op], count=1), small_images(size), ["strong"])
-    if op == "sharpness" and name == "dali":
-        gap = gap[:, 1:-1, 1:-1]  # Pillow leaves the border alone, and DALI reflects it
+@pytest.mark.parametrize(
+    ("kind", "size", "op"),
+    [*(("randaugment", 16, op) for op in RANDAUGMENT), *(("ctaugment", (24, 40), op) for op in OPS)],
+)
+def test_each_op(name, device, kind, op, size):
+    views = policy(size, policy=kind, ops=[op], count=1)
+    (gap,) = differences(name, device, views, small_images(size), ["strong"])
+    if name == "dali" and (border := BORDERS.get(op)):
+        gap = gap[:, border:-border, border:-border]
     if OPS.index(op) >= FIRST_WARP:
         assert (gap > 0).mean() <= STRAY_SHARE
     else:
-        assert gap.max() <= (0 if op in EXACT else TOLERANCE[name])
+        assert gap.max() <= (0 if op in EXACT else TOLERANCE[name] + (op == "color" and kind == "ctaugment"))
 
 
 def test_all_views_of_small_images(name, device):
@@ -78,11 +84,12 @@ def test_all_views_of_small_images(name, device):
 
 @pytest.mark.parametrize("form", ["PNG", "JPEG"])
 @pytest.mark.parametrize("style", ["crop", "shift"])
-def test_resampled_views(name, device, style, form):
+@pytest.mark.parametrize("size", [64, (40, 96)], ids=str)
+def test_resampled_views(name, device, style, form, size):
     random = np.random.default_rng(0)
     sizes = [(200, 150), (97, 333), (64, 64), (20, 31), (900, 30), (1, 1), (1, 700)]
     images = [picture(random, size, grain=4) for size in sizes]
-    for gap in differences(name, device, policy(64, style=style, count=0), images, ["plain", "weak", "strong"], form):
+    for gap in differences(name, device, policy(size, style=style, count=0), images, ["plain", "weak", "strong"], form):
         assert gap.mean(axis=(1, 2, 3)).max() < (2.5 if form == "JPEG" and device.type == "cuda" else 1)
 
 

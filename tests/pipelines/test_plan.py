@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare, kstest
 
-from fastssl.pipelines.policy import OPS, RANGES, Augment, Policy
+from fastssl.pipelines.operations import OPS, RANDAUGMENT
+from fastssl.pipelines.policy import Augment, Policy
 from fastssl.pipelines.sampler import Order, WindowedOrder, uniforms
 
 N = 20_000
@@ -24,9 +25,10 @@ def is_even(values, kinds):
 def test_the_small_image_policy():
     strong = plan("strong", 32, (32, 32))
     assert is_even(strong.flip.astype(int), 2) and is_even(strong.shift + 4, 9)
-    assert strong.ops.shape == (N, 3) and is_even(strong.ops[:, 0] * 14 + strong.ops[:, 1], 14 * 14)
-    for number, (low, high) in enumerate(RANGES.values()):
-        assert low == high or is_uniform(strong.magnitudes[strong.ops == number], low, high)
+    drawn = np.searchsorted([OPS.index(op) for op in RANDAUGMENT], strong.ops)
+    assert drawn.shape == (N, 3) and is_even(drawn[:, 0] * 14 + drawn[:, 1], 14 * 14)
+    for op, (low, high) in RANDAUGMENT.items():
+        assert low == high or is_uniform(strong.magnitudes[strong.ops == OPS.index(op)], low, high)
     inside = strong.cutout[strong.cutout[:, :2].max(1) < 16]
     sides = inside[:, 2:] - inside[:, :2]
     assert (sides[:, 0] == sides[:, 1]).all() and set(sides[:, 0]) == set(range(17))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastssl.pipelines.engines import EngineChoice, EngineName, choose_engine, choose_scoring_engine
+from fastssl.pipelines.engines import EngineChoice, EngineName, choose_engine
 from fastssl.pipelines.policy import Policy
 from fastssl.pipelines.selfcheck import trusted_engine
 from fastssl.runtime.console import say
@@ -20,7 +20,7 @@ def choose_engines(name: EngineName, policy: Policy, device: torch.device) -> En
     """The tests hold both engines to Pillow on a CPU. On any other device they are checked here."""
     chosen = choose_engine(name, policy, device)
     if not needs_check(device):
-        return Engines(chosen, choose_scoring_engine(name, policy, device), [])
+        return Engines(chosen, chosen, [])
     trusted, fallbacks = trusted_engine(chosen, policy)
     for fallback in fallbacks:
         say(fallback, any_rank=True)

@@ -23,6 +23,7 @@ from fastssl.recipes.files import dump
 from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike, cache_folder, refuse_to_overwrite, write_json
 from fastssl.runtime.hardware import describe, host_threads
+from fastssl.settings import Sides
 from fastssl.tools.api.pack import pack
 from fastssl.tools.assembly.build import build_engines
 from fastssl.tools.assembly.setup import set_up
@@ -106,7 +107,7 @@ def _in_own_process(config: Config, job: dict[str, Any]) -> dict[str, Any]:
 
 def _generated(config: Config) -> Path:
     """JPEGs of ImageNet's size in 1,000 classes, or PNGs of the recipe's size in 10, made once."""
-    side = 32 if config.image_size == "auto" else config.image_size
+    side = 32 if config.image_size == "auto" else max(Sides.of(config.image_size))
     large = config.augment.style == "crop"
     sizes, form, classes, count = (
         (synthetic.IMAGENET_SIZES, "JPEG", 1000, 2000) if large else ([(side, side)], "PNG", 10, 10_000)

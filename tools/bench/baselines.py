@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 
 from fastssl.networks import Network
-from fastssl.pipelines.policy import CUTOUT_FILL, RANGES, Policy
+from fastssl.pipelines.operations import CUTOUT_FILL, RANDAUGMENT
+from fastssl.pipelines.policy import Policy
 from fastssl.pipelines.reference import PILLOW_OPS
 from fastssl.runtime.hardware import AUTOCAST
 from fastssl.tools.assembly.build import build_network
@@ -46,8 +47,14 @@ class Images:
         return Image.open(io.BytesIO(encoded)).convert("RGB")
 
 
+def _side(policy: Policy) -> int:
+    if policy.sides.height != policy.sides.width:
+        raise ValueError("the baselines take square images only")
+    return policy.sides.width
+
+
 def _transforms(policy: Policy, strong: list[Any], resize: Any, random_crop: list[Any]) -> tuple[Any, Any]:
-    size, augment = policy.size, policy.augment
+    size, augment = _side(policy), policy.augment
     if policy.fixed_crop:
         crop = transforms.RandomCrop(size, padding=int(size * augment.shift), padding_mode="reflect")
         weak_crop = random_crop = [transforms.Resize(size), crop]
@@ -73,8 +80,8 @@ class PillowViews(Dataset):
     def __init__(self, images: Images, labels: np.ndarray, policy: Policy, with_strong: bool) -> None:
         self.images, self.labels, self.policy = images, labels, policy
         resize, crop = (
-            transforms.Resize(int(policy.size / policy.crop_share)),
-            transforms.RandomResizedCrop(policy.size),
+            transforms.Resize(int(_side(policy) / policy.crop_share)),
+            transforms.RandomResizedCrop(_side(policy)),
         )
         self.views = _transforms(policy, [self._strong], resize, [crop])[: 1 + with_strong]
 
@@ -86,8 +93,8 @@ class PillowViews(Dataset):
         return place, self.labels[place], *(view(image) for view in self.views)
 
     def _strong(self, image: Image.Image) -> Image.Image:
-        for op in random.choices(self.policy.augment.ops, k=self.policy.augment.count):
-            image = PILLOW_OPS[op](image, random.uniform(*RANGES[op]))
+        for op in random.choices(list(RANDAUGMENT), k=self.policy.augment.count):
+            image = PILLOW_OPS[op](image, random.uniform(*RANDAUGMENT[op]))
         side, x, y = (int(random.random() * image.width * share) for share in (self.policy.augment.cutout, 1, 1))
         image.paste(CUTOUT_FILL, (x - side // 2, y - side // 2, x + side // 2, y + side // 2))
         return image
@@ -150,8 +157,8 @@ def _usb_data(setup: Setup, algorithm: str) -> tuple[Dataset, Dataset]:
     from semilearn.datasets.augmentation import RandAugment, RandomResizedCropAndInterpolation
 
     policy, images = setup.settings.policy(), Images(setup)
-    resize = transforms.Resize([int(policy.size / policy.crop_share)] * 2)
-    crop = RandomResizedCropAndInterpolation((policy.size, policy.size))
+    resize = transforms.Resize([int(_side(policy) / policy.crop_share)] * 2)
+    crop = RandomResizedCropAndInterpolation((_side(policy), _side(policy)))
     weak, strong = _transforms(policy, [RandAugment(policy.augment.count, 10)], resize, [resize, crop])
     shared = (algorithm, images, _any_labels(setup), len(setup.data.classes), weak)
     return BasicDataset(*shared, False, strong), BasicDataset(*shared, True, strong)
