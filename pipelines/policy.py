@@ -17,6 +17,7 @@ MAX_ASPECT = 4  # a longer image is cut before it is resized, to bound the work
 class Augment(Settings):
     style: Literal["shift", "crop"] = "shift"  # the papers' policy for small images, or for ImageNet
     whole: bool = False  # squeeze the whole image into the view, in place of cutting off its ends
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     flip: bool = True
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0.125
     crop_share: Annotated[float, Field(ge=0.25, le=1)] = 0.875

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from fastssl.pipelines.operations import CUTOUT_FILL, OPS
-from fastssl.pipelines.policy import Plan
-from fastssl.settings import ImageSize, Sides
+from fastssl.pipelines.policy import Plan, Policy
+from fastssl.settings import Sides
 
 
 def _affine(image: Image.Image, *matrix: float) -> Image.Image:
@@ -45,15 +45,16 @@ PILLOW_OPS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
 }
 
 
-def render(encoded: list[bytes], plan: Plan, size: ImageSize) -> np.ndarray:
+def render(encoded: list[bytes], plan: Plan, policy: Policy) -> np.ndarray:
     """(n, height, width, 3) pixels."""
-    return np.stack([_view(data, plan.rows(row), Sides.of(size)) for row, data in enumerate(encoded)])
+    return np.stack([_view(data, plan.rows(row), policy) for row, data in enumerate(encoded)])
 
 
-def _view(data: bytes, plan: Plan, size: Sides) -> np.ndarray:
+def _view(data: bytes, plan: Plan, policy: Policy) -> np.ndarray:
     """`plan` is one row. Pillow takes Python's numbers, and not NumPy's."""
+    size, resampling = policy.sides, Image.Resampling[policy.augment.interpolation.upper()]
     image = Image.open(io.BytesIO(data)).convert("RGB").crop(plan.crop.region.tolist())
-    image = _cut(image.resize(plan.crop.scaled.tolist(), Image.Resampling.BILINEAR), plan.crop.corner, size)
+    image = _cut(image.resize(plan.crop.scaled.tolist(), resampling), plan.crop.corner, size)
     if plan.flip:
         image = ImageOps.mirror(image)
     if plan.shift is not None:

@@ -48,7 +48,7 @@ def largest_gap(engine: Engine) -> float:
     cropped_alone = replace(strong, ops=plain.ops, magnitudes=plain.magnitudes, boxes=plain.boxes)
 
     # The ops start from Pillow's own crops, since equalize and solarize magnify a decoder's rounding.
-    crops = [_as_png(pixels) for pixels in reference.render(files, plain, policy.size)]
+    crops = [_as_png(pixels) for pixels in reference.render(files, plain, policy)]
     whole = replace(policy, augment=policy.augment.model_copy(update={"crop_share": 1, "count": 1, "probability": 1}))
     draws = np.full((count, whole.draws), 0.25)
     draws[:, -3] = (np.arange(count) + 0.5) / count  # which op
@@ -58,7 +58,7 @@ def largest_gap(engine: Engine) -> float:
 
 def _gap(engine: Engine, files: list[bytes], plans: Sequence[Plan]) -> float:
     gaps = [
-        np.abs(engine.pixels(view).astype(int) - reference.render(files, plan, engine.policy.size))
+        np.abs(engine.pixels(view).astype(int) - reference.render(files, plan, engine.policy))
         for plan, view in zip(plans, engine.render(files, plans))
     ]
     return float(np.mean(gaps, axis=(2, 3, 4)).max())

@@ -80,10 +80,10 @@ class TorchEngine(Engine):
         if not image.shape[1:] == (height, width) == (bottom - top, right - left):
             kept = image[None, :, top:bottom, left:right]
             kept = kept if kept.is_cpu else kept.float()
-            image = F.interpolate(kept, (height, width), mode="bilinear", antialias=True)[0]
+            image = F.interpolate(kept, (height, width), mode=self.policy.augment.interpolation, antialias=True)[0]
         if (height, width) != sides:
             image = image[:, y : y + sides.height, x : x + sides.width]
-        return (image.round().byte() if image.is_floating_point() else image).permute(1, 2, 0)
+        return (image.round().clamp_(0, 255).byte() if image.is_floating_point() else image).permute(1, 2, 0)
 
     def _augment(self, crops: Tensor, plan: Plan) -> Tensor:
         if plan.shift is not None:

@@ -135,7 +135,10 @@ def _view(image: Node, policy: Policy, view: int, layout: Layout) -> Node:
         )
 
     sides = list(policy.sides)
-    image = fn.resize(image, size=sides, roi_start=given("start"), roi_end=given("end"), antialias=True)
+    kind = types.INTERP_CUBIC if policy.augment.interpolation == "bicubic" else types.INTERP_LINEAR
+    image = fn.resize(
+        image, size=sides, roi_start=given("start"), roi_end=given("end"), interp_type=kind, antialias=True
+    )
     if layout.shift:
         image = fn.slice(image, start=given("shift"), shape=sides, axes=SPACE, out_of_bounds_policy="reflect_101")
     for slot in range(layout.ops):

@@ -47,9 +47,7 @@ def differences(name, device, policy, images, views, form="PNG"):
     for output in outputs:
         assert output.device == device and output.dtype == torch.float32
         assert output.is_contiguous(memory_format=torch.channels_last)
-    return [
-        np.abs(engine.pixels(o).astype(int) - reference.render(files, p, policy.size)) for o, p in zip(outputs, plans)
-    ]
+    return [np.abs(engine.pixels(o).astype(int) - reference.render(files, p, policy)) for o, p in zip(outputs, plans)]
 
 
 def small_images(size):
@@ -84,12 +82,13 @@ def test_all_views_of_small_images(name, device):
 
 @pytest.mark.parametrize("form", ["PNG", "JPEG"])
 @pytest.mark.parametrize("style", ["crop", "shift"])
-@pytest.mark.parametrize("size", [64, (40, 96)], ids=str)
-def test_resampled_views(name, device, style, form, size):
+@pytest.mark.parametrize(("size", "resampling"), [(64, "bilinear"), ((40, 96), "bilinear"), (64, "bicubic")], ids=str)
+def test_resampled_views(name, device, style, form, size, resampling):
     random = np.random.default_rng(0)
     sizes = [(200, 150), (97, 333), (64, 64), (20, 31), (900, 30), (1, 1), (1, 700)]
     images = [picture(random, size, grain=4) for size in sizes]
-    for gap in differences(name, device, policy(size, style=style, count=0), images, ["plain", "weak", "strong"], form):
+    views = policy(size, style=style, count=0, interpolation=resampling)
+    for gap in differences(name, device, views, images, ["plain", "weak", "strong"], form):
         assert gap.mean(axis=(1, 2, 3)).max() < (2.5 if form == "JPEG" and device.type == "cuda" else 1)
 
 
