@@ -45,13 +45,14 @@ def compare_options(add: Add) -> None:
         "--methods", type=names, required=True, metavar="A,B", help="each may carry settings: usadtm:method.bank_size=0"
     )
     add("--seeds", type=_numbers, default=[0, 1, 2], metavar="0,1,2")
+    add("--test", action="store_true", help="score the final models on the test split too, beside val")
 
 
 def run_compare(a: Arguments) -> None:
     """Train several methods with several seeds, and tabulate them."""
     from fastssl.tools.api.compare import comparison
 
-    show(fastssl.compare(a.recipe, a.data, a.out, a.methods, a.seeds, **settings(a)), False, comparison)
+    show(fastssl.compare(a.recipe, a.data, a.out, a.methods, a.seeds, test=a.test, **settings(a)), False, comparison)
 
 
 def _numbers(text: str) -> list[int]:
