@@ -1,8 +1,9 @@
 """What passes between the loader, the trainer and a method."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 View = Literal["plain", "weak", "strong"]
@@ -21,6 +22,7 @@ class Batch(NamedTuple):
     unlabeled: tuple[Tensor, ...]  # one (μB, 3, H, W) tensor a view
     ids: Tensor  # each unlabeled image's place in the pool
     labeled_ids: Tensor  # and each labeled one's
+    probe: tuple[Tensor, ...] = ()  # for CTAugment: a view of the labeled images, and the bins that it tries
 
 
 class Stage(NamedTuple):
@@ -29,6 +31,7 @@ class Stage(NamedTuple):
     until: int
     views: Views
     recruits: Tensor | None = None  # (id, label) rows that join the labeled stream
+    bin_weights: Callable[[int], np.ndarray] | None = None  # CTAugment's, for each period
 
 
 class Batches(Protocol):
@@ -49,6 +52,7 @@ class Loss(NamedTuple):
     pseudo_labels: Tensor | None = None
     mask: Tensor | None = None
     statistics: Mapping[str, Tensor] | None = None  # scalars, such as a single term; logged as `method.NAME`
+    recruited: Tensor | None = None  # the class under which each unlabeled row is in the labeled stream, or -1
 
     @property
     def total(self) -> Tensor:

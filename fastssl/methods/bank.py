@@ -16,6 +16,7 @@ class MemoryBank(nn.Module):
     confidence: Tensor
     labels: Tensor
     members: Tensor
+    recruited: Tensor
 
     def __init__(self, task: Task, capacity: int) -> None:
         super().__init__()
@@ -23,6 +24,9 @@ class MemoryBank(nn.Module):
         self.register_buffer("confidence", torch.zeros(task.pool_size + 1))
         self.register_buffer("labels", torch.zeros(task.pool_size + 1, dtype=torch.int32))
         self.register_buffer("members", torch.full((task.classes, capacity), -1))
+        # The members again, as each id's class or -1, for the metrics.
+        self.register_buffer("recruited", torch.full_like(self.labels, -1), persistent=False)
+        self.register_load_state_dict_post_hook(lambda bank, _: bank.index_members())
 
     def note(self, ids: Tensor, labels: Tensor, confidence: Tensor) -> None:
         """A confidence of 0 is no sighting."""
@@ -42,6 +46,11 @@ class MemoryBank(nn.Module):
         best = places < per_class
         self.members.fill_(-1)[labels[best], places[best]] = ids[by_class][best]
         self.confidence.zero_()
+        self.index_members()
+
+    def index_members(self) -> None:
+        ids, labels = self.recruits().to(self.recruited.device).T
+        self.recruited.fill_(-1)[ids] = labels.int()
 
     def recruits(self) -> Tensor:
         labels, places = (self.members >= 0).nonzero().T

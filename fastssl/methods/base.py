@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastssl.batch import Batch, Loss, Stage, Views
-from fastssl.networks import Student, Teacher
+from fastssl.batch import Batch, Loss, Output, Stage, Views
+from fastssl.networks import Network, Student, Teacher
 from fastssl.settings import Settings
 
 TINY = 1e-12
+PROJECTED = 128  # the width of a projection head
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Task:
     @property
     def labels_per_class(self) -> int:
         return -(-len(self.labels) // self.classes)
+
+    @property
+    def label_shares(self) -> Tensor:
+        return sum_to_one(self.labels.bincount(minlength=self.classes).float())
 
 
 class Method(nn.Module):
@@ -63,6 +68,13 @@ class Method(nn.Module):
         """Each class's threshold, for the metrics."""
         return None
 
+    def finish(self, network: Network, heads: nn.Module) -> None:
+        """A last change to a copy of the EMA network, before it is scored or saved. `heads` are the teacher's."""
+
+    def outlier_scores(self, output: Output, heads: nn.Module) -> Tensor:
+        """Higher for an image of none of the classes. `heads` are the teacher's."""
+        return 1 - output.logits.softmax(dim=1).amax(dim=1)
+
 
 class Supervised(Method):
     """Labels only."""
@@ -81,8 +93,16 @@ def masked_cross_entropy(logits: Tensor, targets: Tensor, mask: Tensor) -> Tenso
     return (F.cross_entropy(logits, targets, reduction="none") * mask).mean()
 
 
+def projection(inputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, inputs), nn.ReLU(), nn.Linear(inputs, PROJECTED))
+
+
 def sum_to_one(values: Tensor) -> Tensor:
     return values / values.sum(dim=-1, keepdim=True).clamp(min=TINY)
+
+
+def uniform(classes: int) -> Tensor:
+    return torch.full((classes,), 1 / classes)
 
 
 def one_hot(labels: Tensor, classes: int) -> Tensor:

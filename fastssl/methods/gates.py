@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastssl.distributed import all_mean, gather
-from fastssl.methods.base import TINY, Method, Task, last_of_each, one_hot, sum_to_one
+from fastssl.methods.base import TINY, Method, Task, last_of_each, one_hot, sum_to_one, uniform
+from fastssl.methods.pacing import Pace
 from fastssl.settings import Share
 
 MAPPINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -91,9 +92,9 @@ class SelfAdaptiveThreshold(Gate):
 
     means: Tensor
 
-    def __init__(self, classes: int, momentum: float) -> None:
+    def __init__(self, classes: int, momentum: float, warm: bool = False) -> None:
         super().__init__()
-        self.classes, self.momentum = classes, momentum
+        self.classes, self.pace = classes, Pace(momentum, warm)
         self.register_buffer("means", torch.full((1 + 2 * classes,), 1 / classes))
 
     def statistics(self) -> tuple[Tensor, ...]:
@@ -107,7 +108,7 @@ class SelfAdaptiveThreshold(Gate):
     def forward(self, scores: Tensor, ids: Tensor) -> Tensor:
         confidence, labels = scores.max(dim=1)
         seen = torch.cat([confidence[:, None], scores, one_hot(labels, self.classes)], dim=1).mean(dim=0)
-        self.means.lerp_(all_mean(seen), 1 - self.momentum)
+        self.means.lerp_(all_mean(seen), self.pace())
         return (confidence >= self.thresholds()[labels]).float()
 
 
@@ -117,14 +118,18 @@ class Alignment(nn.Module):
     prior: Tensor
     mean: Tensor
 
-    def __init__(self, prior: Tensor, momentum: float) -> None:
+    def __init__(self, prior: Tensor, momentum: float, warm: bool = False) -> None:
         super().__init__()
-        self.momentum = momentum
+        self.pace = Pace(momentum, warm)
         self.register_buffer("prior", prior)
-        self.register_buffer("mean", torch.full_like(prior, 1 / len(prior)))
+        self.register_buffer("mean", uniform(len(prior)))
 
-    def forward(self, probs: Tensor) -> Tensor:
-        self.mean.lerp_(all_mean(probs.mean(dim=0)), 1 - self.momentum)
+    def forward(self, probs: Tensor, reference: Tensor | None = None) -> Tensor:
+        """With `reference` predictions, the prior is a running mean of those."""
+        share = self.pace()
+        self.mean.lerp_(all_mean(probs.mean(dim=0)), share)
+        if reference is not None:
+            self.prior.lerp_(all_mean(reference.mean(dim=0)), share)
         return sum_to_one(probs * self.prior / self.mean.clamp(min=TINY))
 
 
@@ -136,7 +141,7 @@ class Popularity(nn.Module):
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.rate = min(1.0, task.unlabeled_batch / (50 * task.classes))
-        self.register_buffer("shares", torch.full((task.classes,), 1 / task.classes))
+        self.register_buffer("shares", uniform(task.classes))
 
     def forward(self, probs: Tensor) -> Tensor:
         return self.shares.lerp_(all_mean(probs.mean(dim=0)), self.rate).clamp(min=TINY).log()
@@ -147,15 +152,14 @@ class TruncatedGaussian(Gate):
 
     moments: Tensor
 
-    def __init__(self, classes: int, momentum: float) -> None:
+    def __init__(self, classes: int, momentum: float, warm: bool = False) -> None:
         super().__init__()
-        self.momentum = momentum
-        self.align = Alignment(torch.full((classes,), 1 / classes), momentum)
+        self.pace, self.align = Pace(momentum, warm), Alignment(uniform(classes), momentum, warm)
         self.register_buffer("moments", torch.tensor([1 / classes, 1]))
 
     def forward(self, scores: Tensor, ids: Tensor) -> Tensor:
         confidence = self.align(scores).amax(dim=1)
         (everyone,) = gather(confidence)
         seen = torch.stack([everyone.mean(), everyone.var(correction=min(1, len(everyone) - 1))])
-        mean, variance = self.moments.lerp_(seen, 1 - self.momentum)
+        mean, variance = self.moments.lerp_(seen, self.pace())
         return torch.exp(-((confidence - mean).clamp(max=0) ** 2) / (variance / 2).clamp(min=TINY))

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.distributions import Dirichlet
 
 from fastssl.batch import Batch, Loss, Views
-from fastssl.methods.base import TINY, Method, Task, one_hot, ramp, sum_to_one
+from fastssl.methods.base import TINY, Method, Task, one_hot, ramp
 from fastssl.methods.gates import Alignment
+from fastssl.methods.pacing import is_short
 from fastssl.networks import Student, Teacher
 from fastssl.settings import Share
 
@@ -26,6 +27,15 @@ def draw_mix(rows: int, alpha: float, device: torch.device) -> tuple[Tensor, Ten
 def mixup(images: Tensor, targets: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     partners, kept = draw_mix(len(images), alpha, images.device)
     return images[partners].lerp(images, kept[:, None, None, None]), targets[partners].lerp(targets, kept[:, None])
+
+
+def rotate(images: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image by its quarter turns, and the turns made: an image that is not square keeps to half turns."""
+    stride = 1 if images.shape[2] == images.shape[3] else 2
+    turned, turns = images, turns - turns % stride
+    for turn in range(stride, 4, stride):
+        turned = torch.where((turns == turn)[:, None, None, None], images.rot90(turn, (2, 3)), turned)
+    return turned.contiguous(memory_format=torch.channels_last), turns
 
 
 class MixMatch(Method):
@@ -68,7 +78,7 @@ class ReMixMatch(Method):
 
     def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__(task, config)
-        self.align = Alignment(sum_to_one(task.labels.bincount(minlength=task.classes).float()), self.config.momentum)
+        self.align = Alignment(task.label_shares, self.config.momentum, is_short(task))
         self.rotation_head = nn.Linear(task.features, 4)
 
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
@@ -84,9 +94,7 @@ class ReMixMatch(Method):
         )
 
         turns = torch.arange(len(strong), device=strong.device) % 4  # the rows are in random order already
-        turned = torch.empty_like(strong)
-        for turn in range(4):
-            turned[turn::4] = strong[turn::4].rot90(turn, (2, 3))
+        turned, turns = rotate(strong, turns)
         rotation = F.cross_entropy(self.rotation_head(student(turned, update_stats=False).features), turns)
         unlabeled = unlabeled + config.rotation_weight * rotation
         statistics = {"mixed_loss": mixed[rows:].mean(), "unmixed_loss": unmixed, "rotation_loss": rotation}

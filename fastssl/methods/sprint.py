@@ -1,15 +1,15 @@
 """The method of the `sprint` recipe: the parts of ReMixMatch and Mean Teacher that pay in a short run."""
 
-import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from fastssl.batch import Batch, Loss, Views
 from fastssl.distributed import all_mean
-from fastssl.methods.base import Method, Task, ramp, sum_to_one
+from fastssl.methods.base import Method, Task, ramp
 from fastssl.methods.gates import Alignment
-from fastssl.methods.mixing import sharpen
+from fastssl.methods.mixing import rotate, sharpen
+from fastssl.methods.pacing import step_at
 from fastssl.networks import Student, Teacher
 from fastssl.settings import Share
 
@@ -32,14 +32,15 @@ class SprintMatch(Method):
 
     def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__(task, config)
-        self.align = Alignment(sum_to_one(task.labels.bincount(minlength=task.classes).float()), self.config.momentum)
+        self.align = Alignment(task.label_shares, self.config.momentum)
         self.rotation_head = nn.Linear(task.features, 4)
 
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         config, (weak, strong) = self.config, batch.unlabeled
         guess = sharpen(self.align(teacher.guess(weak).logits.softmax(dim=1)), config.temperature)
         asked, turns = self.draw_rotations(batch.ids, progress)
-        labeled, unlabeled = student.together(batch.labeled[0], rotate(strong, turns))
+        turned, turns = rotate(strong, turns)
+        labeled, unlabeled = student.together(batch.labeled[0], turned)
 
         upright = (turns == 0).float()
         losses = F.cross_entropy(unlabeled.logits, guess, reduction="none", label_smoothing=config.smoothing)
@@ -56,14 +57,7 @@ class SprintMatch(Method):
 
     def draw_rotations(self, ids: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
         """Which rows are asked for their rotation, and each row's quarter turns. The same on any number of ranks."""
-        step = (progress * self.task.steps).round().long()
+        step = step_at(self.task, progress).long()
         draws = (ids * 40_503 + step * 2_654_435_761) % 65_521 % DRAWS
         asked = draws < DRAWS * self.config.rotated * (1 - progress)
         return asked.float(), draws % 4 * asked
-
-
-def rotate(images: Tensor, turns: Tensor) -> Tensor:
-    turned = images
-    for turn in (1, 2, 3):
-        turned = torch.where((turns == turn)[:, None, None, None], images.rot90(turn, (2, 3)), turned)
-    return turned.contiguous(memory_format=torch.channels_last)

@@ -11,6 +11,7 @@ from fastssl.batch import Batch, Loss, Output, Views
 from fastssl.distributed import all_mean
 from fastssl.methods.base import TINY, Method, Task, masked_cross_entropy, one_hot, ramp, sum_to_one
 from fastssl.methods.gates import Gate, GateConfig, Popularity, SelfAdaptiveThreshold, TruncatedGaussian, threshold_gate
+from fastssl.methods.pacing import is_short
 from fastssl.methods.templates import SIMILARITY, QueueConfig, Templates
 from fastssl.networks import Student, Teacher
 from fastssl.settings import Share
@@ -147,7 +148,7 @@ class FreeMatch(WeakToStrong):
     gate: SelfAdaptiveThreshold
 
     def make_gate(self) -> Gate:
-        return SelfAdaptiveThreshold(self.task.classes, self.config.momentum)
+        return SelfAdaptiveThreshold(self.task.classes, self.config.momentum, is_short(self.task))
 
     def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Term:
         _, softmax, histogram = self.gate.statistics()
@@ -171,4 +172,4 @@ class SoftMatch(WeakToStrong):
     config: Config
 
     def make_gate(self) -> Gate:
-        return TruncatedGaussian(self.task.classes, self.config.momentum)
+        return TruncatedGaussian(self.task.classes, self.config.momentum, is_short(self.task))

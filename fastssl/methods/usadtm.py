@@ -68,11 +68,15 @@ class USADTM(Gated):
         matching = masked_cross_entropy(strong.logits, pseudo_labels, mask) / accepted_share
         statistics |= {"matching_loss": matching, "matched_share": matched.float().mean()}
 
+        recruited = None
         if self.bank is not None:
+            recruited = self.bank.recruited[batch.ids]
             confidence, predicted = weak.logits.detach().softmax(dim=1).max(dim=1)
             self.bank.note(batch.ids, predicted, confidence * mask * (predicted == pseudo_labels))
         unlabeled = config.weight * matching - config.tmi_weight * information
-        return Loss(F.cross_entropy(labeled.logits, batch.labels), unlabeled, pseudo_labels, mask, statistics)
+        return Loss(
+            F.cross_entropy(labeled.logits, batch.labels), unlabeled, pseudo_labels, mask, statistics, recruited
+        )
 
     def stage(self, step: int) -> Stage:
         steps, views, recruits = self.task.steps, self.views, None

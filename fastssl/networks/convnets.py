@@ -1,4 +1,4 @@
-"""The papers' networks and two small ones, registered with timm."""
+"""The papers' networks and three small ones, registered with timm."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastssl.networks.interface import Network
 
 SLOPE = 0.1
+GRID = 3  # the side of the map that a clustering network's head sees
 
 
 class ConvNet(Network):
@@ -66,10 +67,24 @@ def _plain_cnn(name: str, widths: list[int], strides: list[int], **options: Any)
     return build_model_with_cfg(ConvNet, name, layers=layers, width=widths[-1], **options)
 
 
+def _flat_cnn(name: str, widths: list[int], **options: Any) -> Network:
+    """IIC's shape. The head sees where each feature is, and not only its mean."""
+    layers: list[nn.Module] = []
+    for inputs, width in zip([3, *widths], widths[:-1]):
+        layers += [_conv(inputs, width), nn.MaxPool2d(2), _activation(width)]
+    layers += [
+        _conv(widths[-2], widths[-1]),
+        _activation(widths[-1]),
+        nn.AdaptiveAvgPool2d(GRID),
+        nn.PixelUnshuffle(GRID),
+    ]
+    return build_model_with_cfg(ConvNet, name, layers=layers, width=widths[-1] * GRID**2, **options)
+
+
 default_cfgs = generate_default_cfgs(
     {
         name: {"input_size": (3, size, size), "classifier": "head.fc", "num_classes": 10}
-        for name, size in dict(wrn_28_2=32, wrn_28_8=32, wrn_37_2=96, tiny_cnn=32, small_cnn=32).items()  # noqa: C408
+        for name, size in dict(wrn_28_2=32, wrn_28_8=32, wrn_37_2=96, tiny_cnn=32, small_cnn=32, flat_cnn=24).items()  # noqa: C408
     }
 )
 
@@ -97,3 +112,8 @@ def tiny_cnn(**options: Any) -> Network:
 @register_model
 def small_cnn(**options: Any) -> Network:
     return _plain_cnn("small_cnn", [32, 64, 64, 128, 128, 128], [1, 2, 1, 2, 1, 1], **options)
+
+
+@register_model
+def flat_cnn(**options: Any) -> Network:
+    return _flat_cnn("flat_cnn", [16, 32, 64, 128], **options)

@@ -26,6 +26,9 @@ class Meter:
             self._add("mask_rate", mask.sum(), torch.ones_like(mask).sum())
             self._add("pseudo_label_accuracy", 100 * right.sum(), known.sum())
             self.class_counts.index_add_(0, loss.pseudo_labels, mask)
+        if loss.recruited is not None:
+            known = ((loss.recruited >= 0) & (hidden >= 0)).float()
+            self._add("method.recruit_accuracy", 100 * (known * (hidden == loss.recruited)).sum(), known.sum())
 
     def _add(self, name: str, numerator: Tensor, denominator: Tensor) -> None:
         if name not in self.ratios:

@@ -11,10 +11,11 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastssl.batch import Batch, Loss
+from fastssl.batch import Batch, Loss, Stage
 from fastssl.distributed import rank, world_size
 from fastssl.errors import UserError
 from fastssl.methods import Method
+from fastssl.methods.ctaugment import CTAugment
 from fastssl.networks import Network, Student, Teacher
 from fastssl.networks.bf16 import suit_to_cpu_bf16
 from fastssl.runs.checkpoints import on_host
@@ -61,9 +62,11 @@ class TrainStep:
         ends_in_classifier: bool,
         method: Method,
         seed: int,
+        ctaugment: CTAugment | None = None,
     ) -> None:
         self.config, self.machine, self.accelerator, self.seed = config, machine, accelerator, seed
         self.method = method.to(machine.device)
+        self.ctaugment = ctaugment and ctaugment.to(machine.device)
         self.ema = cast(Network, frozen_copy(network.to(machine.device)))
         self.network = self._prepared(network)
         student = Student(self.network, machine.precision, ends_in_classifier)
@@ -98,9 +101,12 @@ class TrainStep:
 
     def _plain_path(self) -> Path:
         method, student, teacher, meter = self.method, self.learner.student, self.teacher, self.meter
+        ctaugment = self.ctaugment
         averages = [Average(self.ema, self.network), Average(teacher.heads, trained_parts(method))]
 
         def loss(batch: Batch, progress: Tensor) -> Loss:
+            if ctaugment and batch.probe:
+                ctaugment(*batch.probe, batch.labels, teacher, progress)
             return method(batch, student, teacher, progress)
 
         def measure(loss: Loss, hidden: Tensor) -> None:
@@ -111,6 +117,10 @@ class TrainStep:
                 one(share)
 
         return Path(loss, measure, average)
+
+    def stage(self, step: int) -> Stage:
+        """The method's, with what CTAugment feeds back."""
+        return self.method.stage(step)._replace(bin_weights=self.ctaugment.weights_for if self.ctaugment else None)
 
     def __call__(self, step: int, batch: Batch, hidden: Tensor, *, plain: bool = False) -> None:
         """`plain` runs this one step without compiling or replaying."""
@@ -162,7 +172,13 @@ class TrainStep:
         network = copy.deepcopy(self.ema).eval()
         for buffer in network.buffers() if world_size() > 1 else ():
             torch.distributed.broadcast(buffer, 0)
+        self.method.finish(network, self.teacher.heads)
         return network
+
+    def outlier_scores(self, network: Network, images: Tensor) -> Tensor:
+        """By the method, with what `averaged_network` gave."""
+        output = Student(network, ends_in_classifier=self.teacher.ends_in_classifier)(images)
+        return self.method.outlier_scores(output, self.teacher.heads)
 
     def state(self) -> dict[str, Tensor]:
         """Everything that a resumed run needs, as this rank has it."""
@@ -178,7 +194,7 @@ class TrainStep:
         """In place, so that a captured graph stays valid."""
         for name, module in self._modules().items():
             stored = _under(f"{name}.", state)
-            module.load_state_dict({key: stored[key] for key in module.state_dict()})
+            module.load_state_dict({key: stored[key] for key in module.state_dict() if key in stored})
         self.meter.load(_under("meter.", state))
         for name, parameter in self.learner.named_parameters():
             slots, stored = self.optimizer.state[parameter], _under(f"optimizer.{name}:", state)
@@ -195,7 +211,7 @@ class TrainStep:
 
     def _modules(self) -> nn.ModuleDict:
         modules = {"network": self.network, "ema": self.ema, "method": self.method, "ema_heads": self.teacher.heads}
-        return nn.ModuleDict(modules)
+        return nn.ModuleDict(modules | ({"ctaugment": self.ctaugment} if self.ctaugment else {}))
 
 
 def _under(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from fastssl.methods import METHODS, Batch, Task
 from fastssl.methods.mixing import draw_mix
+from fastssl.methods.pacing import PAPER_STEPS
 from fastssl.networks import Student, Teacher
 
 C, B, U, PROGRESS = 4, 8, 12, 0.1
@@ -170,6 +171,50 @@ def sprintmatch(o):
     return ce(0.9 * torch.eye(C)[LABELS] + 0.1 / C, labeled).mean() + 3 * PROGRESS / 0.25 * consistency + rotation
 
 
+def aligned(q, prior=1):
+    return unit(q * prior / running(q.mean(0))).detach()
+
+
+def adamatch(o):
+    labeled, strong = o.p(o.x[0], o.u[1])
+    a = aligned(o.p(o.u[0]), running(labeled.mean(0)))
+    return supervised(labeled) + (above(0.95 * labeled.amax(1).mean())(a) * ce(hard(a), strong)).mean()
+
+
+def with_projections(o):
+    """The softmax and the projection of the labeled, the weak and the strong view."""
+    labeled, strong = o.features(torch.cat([o.x[0], o.u[1]])).split([B, U])
+    features = [labeled, o.features(o.u[0]), strong]
+    return [o.net.head.fc(f).softmax(1) for f in features], [o.method.project(f) for f in features]
+
+
+def simmatch(o):
+    (labeled, q, strong), projections = with_projections(o)
+    _, s, s_strong = ((F.normalize(z) @ o.method.bank[:B].T / 0.1).softmax(1) for z in projections)
+    a, s = aligned(q), s.detach()
+    target = 0.9 * a + 0.1 * s @ torch.eye(C)[LABELS].double()
+    instance = ce(unit(s * a[:, LABELS]), s_strong).mean()
+    return supervised(labeled) + (above(0.5)(target) * ce(target, strong)).mean() + instance
+
+
+def simpro(o):
+    pool, everyone = o.method.priors**2
+    t, (labeled, strong) = unit(o.p(o.u[0]) * pool).detach(), o.p(o.x[0], o.u[1])
+    return supervised(unit(labeled * everyone)) / (50 / U) + (above(0.6)(t) * ce(t, unit(strong * everyone))).mean()
+
+
+def iomatch(o):
+    (labeled, q, strong), (z_labeled, z_weak, z_strong) = with_projections(o)
+    inside, a, own = o.method.in_or_out(z_labeled).sigmoid(), aligned(q), torch.eye(C)[LABELS] > 0
+    binary = -inside[own].log().mean() - (1 - inside[~own].view(B, -1)).log().amin(1).mean()
+    closed = a * o.method.in_or_out(z_weak).sigmoid().detach()
+    target = torch.cat([closed, 1 - closed.sum(1, keepdim=True)], 1)
+    inliers = (above(0.4)(a) * (target[:, C] < 0.5) * ce(a, strong)).mean()
+    opened = (above(0.5)(target) * ce(target, o.method.open_head(z_strong).softmax(1))).mean()
+    assert inliers > 0 and opened > 0
+    return supervised(labeled) + binary + inliers + opened
+
+
 def sharpened(q):
     return unit(q**2.5)
 
@@ -192,6 +237,10 @@ CASES = [
     ("freematch", {"momentum": 0.1, "fairness": 1, "joint": True}, weak_to_strong(free_gate, hard, fairness, True)),
     ("softmatch", {"momentum": 0.1, "joint": True}, weak_to_strong(soft_gate, joint=True)),
     ("usadtm", {"threshold": 0.5, "tmi_weight": 1}, usadtm),
+    ("adamatch", {"momentum": 0.1}, adamatch),
+    ("simmatch", {"momentum": 0.1, "threshold": 0.5}, simmatch),
+    ("simpro", {"threshold": 0.6}, simpro),
+    ("iomatch", {"momentum": 0.1, "threshold": 0.4}, iomatch),
     ("sprintmatch", {}, sprintmatch),
     ("tmi", {}, lambda o: -information(*o.p(*o.u))),
     ("iic", {}, lambda o: -information(*o.p(*o.u))),
@@ -207,7 +256,11 @@ def test_the_gradient(name, settings, equations):
     torch.manual_seed(0)
     network, teacher = (timm.create_model("tiny_cnn", num_classes=C) for _ in range(2))
     network.head.fc.weight.data *= 8
-    method = METHODS[name](Task(C, 64, 50, torch.arange(B), LABELS, 100, U), METHODS[name].Config(**settings))
+    method = METHODS[name](Task(C, 64, 50, torch.arange(B), LABELS, PAPER_STEPS, U), METHODS[name].Config(**settings))
+    if name == "simmatch":
+        method.bank.copy_(F.normalize(torch.randn_like(method.bank)))
+    if name == "simpro":
+        method.priors.copy_(unit(torch.rand(2, C) + 1))
     base = torch.randn(U, 3, 8, 8)
     labeled = tuple(torch.randn(B, 3, 8, 8) for _ in method.views.labeled)
     batch = Batch(

@@ -7,6 +7,7 @@ from torch import nn
 
 from fastssl.methods import METHODS, Batch, Task
 from fastssl.methods.mixing import draw_mix
+from fastssl.methods.pacing import PAPER_STEPS
 from fastssl.networks import Student
 
 C, D, B, U, PROGRESS = 4, 5, 6, 12, 0.1
@@ -19,6 +20,9 @@ class Linear(nn.Module):
         self.body, self.head = nn.Linear(12, D, bias=False), nn.Linear(D, C, bias=False)
         self.head.weight.data *= 12
 
+    def get_classifier(self):
+        return self.head
+
     def forward_features(self, images):
         return self.body(images.flatten(1))
 
@@ -29,11 +33,12 @@ class Linear(nn.Module):
 class Case:
     """A method, a batch, and the same in NumPy."""
 
-    def __init__(self, name, labels=(0, 1, 2, 3, 0, 1), **settings):
-        self.student, self.teacher = Student(Linear(0)), Student(Linear(1))
+    def __init__(self, name, labels=(0, 1, 2, 3, 0, 1), state=None, **settings):
+        self.student, self.teacher = Student(Linear(0), ends_in_classifier=True), Student(Linear(1))
         self.y = np.array(labels)
-        task = Task(C, D, 50, torch.arange(B), torch.tensor(labels), 100, U)
+        task = Task(C, D, 50, torch.arange(B), torch.tensor(labels), PAPER_STEPS, U)
         self.method = METHODS[name](task, METHODS[name].Config(**settings))
+        self.method.load_state_dict(state or {}, strict=False)
         views = self.method.views
         self.x = [torch.randn(B, 3, 2, 2) for _ in views.labeled]
         base = torch.randn(U, 3, 2, 2)
@@ -63,6 +68,19 @@ class Case:
 
 def weights(layer):
     return layer.weight.detach().numpy().astype(float)
+
+
+def through(layers, values):
+    for layer in layers if isinstance(layers, nn.Sequential) else [layers]:
+        if isinstance(layer, nn.ReLU):
+            values = values.clip(0)
+        else:
+            values = values @ weights(layer).T + (0 if layer.bias is None else layer.bias.detach().numpy())
+    return values
+
+
+def unit_length(values):
+    return values / np.linalg.norm(values, axis=1, keepdims=True)
 
 
 def softmax(logits):
@@ -200,6 +218,63 @@ def test_softmatch():
     case.check((np.exp(-(np.minimum(c - m, 0) ** 2) / (v / 2)) * entropy(hard(q), case.p(case.u[1]))).mean())
 
 
+def test_adamatch():
+    case = Case("adamatch", momentum=0.1)
+    q, labeled = case.p(case.u[0]), case.p(case.x[0])
+    aligned = unit_sum(q * (0.1 / C + 0.9 * labeled.mean(0)) / (0.1 / C + 0.9 * q.mean(0)))
+    mask = aligned.max(1) >= 0.95 * labeled.max(1).mean()
+    assert 0 < mask.sum() < U
+    case.check((mask * entropy(hard(aligned), case.p(case.u[1]))).mean())
+
+
+@pytest.mark.parametrize("start", [None, 0.5])
+def test_simmatch(start):
+    stored = unit_length(np.random.default_rng(0).normal(size=(B + 1, 128)))
+    case = Case("simmatch", state={"bank": torch.tensor(stored)}, momentum=0.1, threshold=0.8, start=start)
+    labeled, weak, strong = (unit_length(through(case.method.project, case.features(v))) for v in case.x + case.u)
+    q, bank = case.p(case.u[0]), stored[:B]
+    a, s = unit_sum(q / (0.1 / C + 0.9 * q.mean(0))), softmax(weak @ bank.T / 0.1)
+    target = a if start else 0.9 * a + 0.1 * s @ np.eye(C)[case.y]
+    instance = 0 if start else entropy(unit_sum(s * a[:, case.y]), softmax(strong @ bank.T / 0.1)).mean()
+    assert 0 < (target.max(1) >= 0.8).sum() < U
+    case.check(((target.max(1) >= 0.8) * entropy(target, case.p(case.u[1]))).mean() + instance)
+    np.testing.assert_allclose(case.method.bank[:B], unit_length(0.7 * bank + 0.3 * labeled), atol=1e-5)
+
+
+def test_simpro():
+    pool, everyone = priors = np.array([[0.1, 0.2, 0.3, 0.4], [0.4, 0.3, 0.2, 0.1]])
+    case = Case("simpro", state={"priors": torch.tensor(priors)})
+    t = unit_sum(case.p(case.u[0]) * pool**2)
+    mask = t.max(1) >= 0.95
+    assert 0 < mask.sum() < U
+    labeled = entropy(np.eye(C)[case.y], unit_sum(case.p(case.x[0]) * everyone**2)).mean() / (50 / (U / B * B))
+    case.check((mask * entropy(t, unit_sum(case.p(case.u[1]) * everyone**2))).mean(), labeled)
+
+    case.method.end_stage(499)  # as a run that resumes there may
+    np.testing.assert_allclose(case.method.priors, priors, atol=1e-6)
+    for _ in range(2):  # a round with no counts moves nothing
+        case.method.end_stage(case.method.stage(499).until)
+        seen = unit_sum(np.array([mask @ t, mask @ t + np.bincount(case.y)]))
+        np.testing.assert_allclose(case.method.priors, 0.9 * priors + 0.1 * seen, atol=1e-6)
+
+
+@pytest.mark.parametrize("start", [None, 0.5])
+def test_iomatch(start):
+    state = {"in_or_out.weight": torch.tensor(np.random.default_rng(0).normal(size=(C, 128)))}
+    case = Case("iomatch", state=state, momentum=0.1, threshold=0.7, open_threshold=0.7, start=start)
+    labeled, weak, strong = (through(case.method.project, case.features(view)) for view in case.x + case.u)
+    o_labeled, o = (1 / (1 + np.exp(-through(case.method.in_or_out, z))) for z in (labeled, weak))
+    binary = np.mean([-np.log(row[y]) - np.log(1 - np.delete(row, y)).min() for row, y in zip(o_labeled, case.y)])
+    q = case.p(case.u[0])
+    a = unit_sum(q / (0.1 / C + 0.9 * q.mean(0)))
+    target = np.column_stack([a * o, (a * (1 - o)).sum(1)])
+    inlier, clear = (a.max(1) >= 0.7) & (target[:, C] < 0.5), target.max(1) >= 0.7
+    assert 0 < inlier.sum() < (a.max(1) >= 0.7).sum() and 0 < clear.sum() < U
+    opened = 0 if start else (clear * entropy(target, softmax(through(case.method.open_head, strong)))).mean()
+    closed = entropy(np.eye(C)[case.y], case.p(case.x[0])).mean()
+    case.check((inlier * entropy(a, case.p(case.u[1]))).mean() + opened, closed + binary)
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"labeled_view": "strong"}, {"tmi_weight": 0}, {"weight": 0}, {"tmi_weight": 1}]
 )
@@ -225,9 +300,23 @@ def test_clustering():
     case.check(-information(*map(case.p, case.u)), labeled=0)
 
 
+def test_clustering_averages_its_heads_pools_its_repeats_and_keeps_the_best_head():
+    heads = {f"sub_heads.{k}.weight": scale * Linear(k + 2).head.weight for k, scale in enumerate([5, 0.1])}
+    case = Case("tmi", state=heads, heads=3, repeats=2)
+    network, each = case.student.network, []
+    for head in [network.head, *case.method.sub_heads]:
+        plain, weak, *strong = (softmax(through(head, case.features(view))) for view in case.u)
+        each.append(triplet(np.vstack([plain] * 2), np.vstack([weak] * 2), np.vstack(strong)))
+    case.check(-np.mean(each), labeled=0)
+    assert np.argmax(each) == 1
+    network.head = nn.Linear(D, C)
+    case.method.finish(network, case.method)
+    assert torch.equal(network.head.weight, heads["sub_heads.0.weight"])
+
+
 @pytest.mark.parametrize("name", sorted(METHODS.keys() - {"supervised"}))
 def test_the_unlabeled_term_has_a_gradient(name):
-    case = Case(name)
+    case = Case(name, **({"threshold": 0.8} if name == "simmatch" else {}))  # whose bank is still empty
     case.loss.unlabeled.backward()
     assert case.student.network.body.weight.grad.abs().sum() > 1e-4
     assert case.teacher.network.body.weight.grad is None
@@ -237,7 +326,8 @@ def test_the_unlabeled_term_has_a_gradient(name):
 @pytest.mark.parametrize("labels", [(0, 0, 0, 1, 1, 1), (2, 2, 2, 2, 2, 2)])
 def test_finite_with_classes_that_have_no_labels_and_nothing_accepted(name, labels):
     fields = METHODS[name].Config.model_fields
-    case = Case(name, labels, **({"threshold": 1, "curriculum": False} if "threshold" in fields else {}))
-    assert "threshold" not in fields or case.loss.mask.sum() == 0
+    shut = {"threshold": 1, "curriculum": False}
+    case = Case(name, labels, **{key: value for key, value in shut.items() if key in fields})
+    assert "curriculum" not in fields or case.loss.mask.sum() == 0
     case.loss.total.backward()
     assert case.loss.total.isfinite() and case.student.network.body.weight.grad.isfinite().all()

@@ -9,6 +9,7 @@ from support import QUICK, assert_same_bits
 import fastssl
 from fastssl.pipelines import selfcheck
 from fastssl.pipelines.engines import EngineChoice, dali
+from fastssl.pipelines.operations import OPS
 from fastssl.pipelines.policy import Augment, Policy
 from fastssl.runtime import hardware
 from fastssl.tools.assembly import engines
@@ -75,7 +76,9 @@ def test_a_wrong_view_gives_way_to_the_torch_engine(packed, tmp_path, monkeypatc
         if fault == "flip":
             return given | {"start": given["end"], "end": given["start"]}
         if fault == "op":
-            return given | {key: value * (value != dali.SOLARIZE) for key, value in given.items() if key == "op0"}
+            return given | {
+                key: value * (value != OPS.index("solarize")) for key, value in given.items() if key == "op0"
+            }
         raise RuntimeError("CUDA driver version is insufficient")
 
     monkeypatch.setattr(dali, "_inputs", faulty)

@@ -11,6 +11,7 @@ from fastssl.features.head import template_head
 from fastssl.methods import METHODS, Task
 from fastssl.methods.bank import MemoryBank
 from fastssl.methods.gates import Curriculum, GateConfig, SelfAdaptiveThreshold, TruncatedGaussian
+from fastssl.methods.mixing import rotate
 from fastssl.methods.templates import QueueConfig, Templates
 
 C, N = 5, 30
@@ -139,3 +140,9 @@ def test_sprintmatch_draws_each_rotation_evenly_and_ever_fewer():
         assert (turns[asked > 0].bincount(minlength=4) / len(ids)).tolist() == pytest.approx([share / 4] * 4, abs=0.005)
     of_one_image = [int(method.draw_rotations(ids[:1], torch.tensor(step / 4000))[1]) for step in range(40)]
     assert set(of_one_image) == {0, 1, 2, 3}
+
+
+def test_an_image_that_is_not_square_makes_half_turns():
+    images = torch.randn(4, 3, 2, 5)
+    turned, turns = rotate(images, torch.arange(4))
+    assert turns.tolist() == [0, 0, 2, 2] and torch.equal(turned, torch.cat([images[:2], images[2:].flip(2, 3)]))

@@ -20,6 +20,10 @@ STATEFUL = [
     {"method": "freematch", "method.momentum": 0.5, "method.fairness": 0.1, "accumulate": 2, "batch_size": 12},
     {"method": "sprintmatch"},
     {"method": "softmatch", "method.momentum": 0.5},
+    {"method": "adamatch"},
+    {"method": "simmatch", "method.threshold": 0.3},
+    {"method": "simpro", "method.threshold": 0.4, "method.round_steps": 3},
+    {"method": "iomatch", "method.threshold": 0.3},
 ]
 
 
