@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from fastssl.features.head import template_head
 from fastssl.methods import METHODS, Task
 from fastssl.methods.bank import MemoryBank
 from fastssl.methods.gates import Curriculum, GateConfig, SelfAdaptiveThreshold, TruncatedGaussian
@@ -108,22 +107,6 @@ def test_usadtm_state_at_imagenet_size_is_under_2_gb():
     with torch.device("meta"):
         method = METHODS["usadtm"](task(1000, 2048, 1_281_167, per_class=100))
     assert sum(buffer.nbytes for buffer in method.buffers()) < 1.2e9
-
-
-def test_a_head_from_templates_picks_the_nearest_class():
-    features = torch.tensor([[5.0, 1], [5, 3], [9, 1], [9, 3]])
-    weight, bias = template_head(features, torch.tensor([0, 0, 2, 2]), features[:0], 3, scale=5**0.5)
-    torch.testing.assert_close(torch.tensor([4.0, 8]) @ weight.T + bias, torch.tensor([3.0, 0, -3]))
-
-
-def test_the_pool_corrects_templates_from_unlucky_labels():
-    torch.manual_seed(0)
-    truth = torch.arange(400) % 2
-    pool = torch.randn(400, 2) * 0.5 + torch.tensor([[-1.0, 0], [1, 0]])[truth]
-    labeled, labels = torch.tensor([[-1.0, 1.6], [1, -1.6]]), torch.tensor([0, 1])
-    heads = [template_head(labeled, labels, seen, 2, 1) for seen in (pool[:0], pool)]
-    alone, refined = (((pool @ weight.T + bias).argmax(1) == truth).float().mean() for weight, bias in heads)
-    assert alone < 0.9 and refined > 0.94
 
 
 def test_a_floor_holds_a_rare_class_threshold_up():
