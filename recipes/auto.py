@@ -10,10 +10,12 @@ import torch
 from fastssl.distributed import world_size
 from fastssl.networks import sprint
 from fastssl.networks.factory import model_card
+from fastssl.pipelines.pool import shuffle_for
 from fastssl.pipelines.selection import Selection
 from fastssl.pipelines.store.shards import PackedData
 from fastssl.recipes.config import Config, Resolved
 from fastssl.runtime.hardware import Machine
+from fastssl.settings import Sides
 
 PASSES = 20  # over the pool, for steps=auto
 STEP_RANGE = {"cpu": (100, 300), "mps": (100, 1000), "cuda": (300, 20_000)}
@@ -34,10 +36,11 @@ def fill_in(config: Config, data: PackedData, selection: Selection, machine: Mac
     if size == "auto":
         side = float(np.median(data.sizes(selection.pool[:1000]).min(axis=1)))
         size = earlier.image_size if earlier else _image_size(config, side, card.input_size[-1], device)
-    if model in sprint.WIDTHS and isinstance(size, int):
-        size = max(size, sprint.SMALLEST_SIDE) if config.image_size == "auto" else size
-        values["model_args"] = {"stride": max(1, size // 28)} | config.model_args
-    values |= {"model": model, "image_size": size}
+    if model in sprint.WIDTHS and size != "auto":
+        if config.image_size == "auto" and isinstance(size, int):
+            size = max(size, sprint.SMALLEST_SIDE)
+        values["model_args"] = {"stride": max(1, min(Sides.of(size)) // 28)} | config.model_args
+    values |= {"model": model, "image_size": size} | ({} if earlier else shuffle_for(config, data, selection.pool))
     return config.model_copy(
         update=values | {"mean": config.mean or tuple(card.mean), "std": config.std or tuple(card.std)}
     )

@@ -66,7 +66,7 @@ class Resolved(Common):
     """What a run does, with every value known. Where it does so is a Machine."""
 
     steps: PositiveInt
-    image_size: Side
+    image_size: Side | tuple[Side, Side]
     mean: Means
     std: Deviations
 
@@ -82,7 +82,7 @@ class Config(MachineConfig, Common):
 
     engine: EngineName = "auto"
     steps: PositiveInt | Literal["auto"] = 2**20
-    image_size: Side | Literal["auto"] = 32
+    image_size: Side | tuple[Side, Side] | Literal["auto"] = 32
     mean: Means | None = None  # unset, these two are the model's own
     std: Deviations | None = None
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastssl.errors import UserError, first_line, unknown
 from fastssl.networks.interface import Adapted, Network, classifier_of, final_layers
 from fastssl.networks.student import Student
+from fastssl.settings import ImageSize, Sides
 
 MODULE = "module:"  # before the class's name, in the settings of a run that was given an nn.Module
 
@@ -18,8 +19,12 @@ class Blueprint(NamedTuple):
     name: str
     arguments: dict[str, Any]
     classes: int
-    image_size: int
+    image_size: ImageSize
     module: nn.Module | None = None  # the user's own, to copy in place of building `name`
+
+    @property
+    def sides(self) -> Sides:
+        return Sides.of(self.image_size)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -59,7 +64,7 @@ def create_network(blueprint: Blueprint, pretrained: bool = False) -> Network:
             network = timm.create_model(name, pretrained=pretrained, num_classes=blueprint.classes, **options)
         except Exception as error:  # the hub's client and timm's constructors raise many kinds
             hint = " Pretrained weights need huggingface.co once." if pretrained else ""
-            raise UserError(f"Cannot build {name} at {blueprint.image_size} px: {first_line(error)}{hint}") from error
+            raise UserError(f"Cannot build {name} at {blueprint.sides}: {first_line(error)}{hint}") from error
     return network.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -69,9 +74,7 @@ def survey(network: Network, blueprint: Blueprint) -> Survey:
     try:
         logits, features = Student(network.eval())(_trial_images(blueprint))
     except (RuntimeError, AssertionError) as error:
-        raise UserError(
-            f"{blueprint.name} cannot take {blueprint.image_size} px images: {first_line(error)}"
-        ) from error
+        raise UserError(f"{blueprint.name} cannot take {blueprint.sides} images: {first_line(error)}") from error
     finally:
         network.train()
     classifier = classifier_of(network)
@@ -118,7 +121,7 @@ def _adopt(module: nn.Module, blueprint: Blueprint) -> Network:
     try:
         logits = module.eval()(images)
     except (RuntimeError, AssertionError) as error:
-        raise UserError(f"The module cannot take {blueprint.image_size} px images: {first_line(error)}") from error
+        raise UserError(f"The module cannot take {blueprint.sides} images: {first_line(error)}") from error
     if all(hasattr(module, name) for name in ("forward_features", "forward_head", "get_classifier")):
         if logits.shape[1] != blueprint.classes:
             if not callable(reset := getattr(module, "reset_classifier", None)):
@@ -135,5 +138,4 @@ def _adopt(module: nn.Module, blueprint: Blueprint) -> Network:
 
 
 def _trial_images(blueprint: Blueprint) -> Tensor:
-    size = blueprint.image_size
-    return torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    return torch.randn(1, 3, *blueprint.sides, generator=torch.Generator().manual_seed(0))

@@ -20,6 +20,7 @@ from fastssl.runs.folder import Images
 from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike
 from fastssl.runtime.hardware import DeviceName, Machine
+from fastssl.runtime.urls import is_url, shown
 from fastssl.tools.api.load import Model, as_model
 from fastssl.tools.assembly.caller import machine_settings
 from fastssl.training.accelerator import own_accelerator
@@ -51,10 +52,14 @@ def evaluate(
 
 
 def _evaluate(model: Model, data: PathLike | Datasets | None, labeling: Labeling, split: str | None) -> dict[str, Any]:
+    if model.settings.clusters:
+        raise UserError(
+            f"The clusters of {model.run.folder} are numbered, so there are no classes to score. Use predict."
+        )
     place = model.settings.data or "" if data is None else data
-    if data is None and not os.path.exists(model.settings.data or ""):
+    if data is None and not is_url(place) and not os.path.exists(model.settings.data or ""):
         raise UserError(f"The run's data is no longer at {place}. Give its new place with --data.")
-    name = place if isinstance(place, str | os.PathLike) else "The Dataset"
+    name = shown(place) if isinstance(place, str | os.PathLike) else "The Dataset"
     packed = model.open(place, _own_labeling(model, place) if labeling == NO_LABELING else labeling)
     if model.settings.keep_duplicates:
         packed.restore_copies()
@@ -63,7 +68,7 @@ def _evaluate(model: Model, data: PathLike | Datasets | None, labeling: Labeling
 
     split = split or next((name for name in EVALUATION_SPLITS if len(packed.ids(name))), None)
     ids = packed.ids(split or "train")
-    ids = ids[packed.labels[ids] >= 0]
+    ids = ids[(model.labels_in(packed) if model.settings.known_classes else packed.labels)[ids] >= 0]
     if not len(ids):
         raise UserError(f"{name} has no labeled images to score in '{split or 'train'}'. Add --labels FILE.")
     is_learned = _learned(model, images, packed, ids) & ~is_evaluation[ids]
@@ -91,6 +96,8 @@ def _evaluate(model: Model, data: PathLike | Datasets | None, labeling: Labeling
 def _own_labeling(model: Model, place: PathLike | Datasets) -> Labeling:
     """The run's own files of labels hold for its own folder, and move with it if they lie inside."""
     own, home = model.settings.labeling(), Path(model.settings.data or "")
+    if is_url(place):
+        return own if shown(place) == model.settings.data else NO_LABELING
     if not isinstance(place, str | os.PathLike) or is_packed(folder := Path(place).expanduser().resolve()):
         return NO_LABELING
     if folder == home:

@@ -13,6 +13,7 @@ from fastssl.networks.factory import MODULE
 from fastssl.runs.checkpoints import on_host
 from fastssl.runtime.files import PathLike, new_folder, write_atomic, write_json, writing
 from fastssl.runtime.process import as_guest
+from fastssl.settings import Sides
 from fastssl.tools.api.load import Model, load
 
 ONNX_TOLERANCE = 1e-3  # on probabilities
@@ -32,7 +33,7 @@ def export(run: PathLike | Model, out: PathLike, *, onnx: bool = False) -> Path:
         "model_args": model.blueprint.options,
         "pixel_scale": model.conversion.scale,
         "pretrained_cfg": {
-            "input_size": [3, policy.size, policy.size],
+            "input_size": [3, *policy.sides],
             "fixed_input_size": card.get("fixed_input_size", False),
             "interpolation": "bilinear",
             "crop_pct": policy.crop_share,
@@ -49,13 +50,13 @@ def export(run: PathLike | Model, out: PathLike, *, onnx: bool = False) -> Path:
         write_atomic(partial / "model.safetensors", safetensors.torch.save(on_host(model.network.state_dict())))
         if onnx:
             with as_guest(torch.device("cpu")):
-                _write_onnx(copy.deepcopy(model.network).cpu(), policy.size, partial / "model.onnx")
+                _write_onnx(copy.deepcopy(model.network).cpu(), policy.sides, partial / "model.onnx")
     return folder
 
 
-def _write_onnx(network: Network, size: int, path: Path) -> None:
+def _write_onnx(network: Network, sides: Sides, path: Path) -> None:
     runtime, _ = import_extra("onnxruntime", "onnx"), import_extra("onnxscript", "onnx")
-    images = torch.randn(5, 3, size, size, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(5, 3, *sides, generator=torch.Generator().manual_seed(0))
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             network.to(memory_format=torch.contiguous_format),  # type: ignore[call-overload]

@@ -25,6 +25,7 @@ from fastssl.runs.folder import Run
 from fastssl.runtime.files import PathLike
 from fastssl.runtime.hardware import DeviceName, choose_device, to_device
 from fastssl.runtime.process import as_guest
+from fastssl.runtime.urls import shown
 from fastssl.tools.assembly.engines import choose_engines
 
 
@@ -76,8 +77,8 @@ class Model:
         for kind, (black, white) in self.conversion.scale.items():
             if data.scale.get(kind, [black, white]) != [black, white]:
                 raise UserError(
-                    f"{location} was packed with another scale for its {kind} images than the run's {black:g} to "
-                    f"{white:g}. Give the folder of the images themselves."
+                    f"{shown(location)} was packed with another scale for its {kind} images than the run's "
+                    f"{black:g} to {white:g}. Give the folder of the images themselves."
                 )
         return data
 

@@ -27,6 +27,7 @@ from fastssl.pipelines.store.shards import PackedData, is_packed
 from fastssl.runtime.console import Progress, say
 from fastssl.runtime.files import PathLike, write_atomic
 from fastssl.runtime.hardware import DeviceName, host_threads
+from fastssl.runtime.urls import is_url, shown
 from fastssl.tools.api.load import Model, as_model
 
 Input = PathLike | Image.Image | np.ndarray | Tensor
@@ -65,7 +66,7 @@ def predict(
     An input may also be a PIL image, an array or a tensor; its `path` is then its place in `inputs`, as text.
     `label_next` keeps only the unlabeled images most worth labeling, and `suspect` only the labels that look wrong.
     """
-    given = [Path(one).expanduser() if isinstance(one, str | os.PathLike) else one for one in _as_list(inputs)]
+    given = [Path(one).expanduser() if _is_path(one) else one for one in _as_list(inputs)]
     target = Path(out).expanduser() if out else None
     if missing := [one for one in given if isinstance(one, Path) and not one.exists()]:
         raise UserError(f"No file or folder at {missing[0]}.")
@@ -92,6 +93,10 @@ def predict(
     return rows
 
 
+def _is_path(one: Any) -> bool:
+    return isinstance(one, str | os.PathLike) and not is_url(one)
+
+
 def _as_list(inputs: Any) -> list[Any]:
     """An array with four axes is a batch."""
     is_one = isinstance(inputs, str | os.PathLike | Image.Image) or getattr(inputs, "ndim", 0) in (2, 3)
@@ -101,10 +106,10 @@ def _as_list(inputs: Any) -> list[Any]:
 def _score(model: Model, inputs: list[Any], wants_labels: bool) -> Iterator[Scored]:
     packed, loose = [], []
     for number, one in enumerate(inputs):
-        if not isinstance(one, Path):
-            loose.append(Loose(str(number), -1, one))
-        elif is_packed(one):
+        if is_url(one) or (isinstance(one, Path) and is_packed(one)):
             packed.append(model.open(one))
+        elif not isinstance(one, Path):
+            loose.append(Loose(str(number), -1, one))
         else:
             loose += [Loose(path, label) for path, label in _files(one, model, wants_labels)]
     scored = 0
@@ -112,7 +117,7 @@ def _score(model: Model, inputs: list[Any], wants_labels: bool) -> Iterator[Scor
         scored += len(batch.paths)
         yield batch
     if not scored:
-        raise UserError(f"No usable image in {', '.join(map(str, inputs)) or 'the input'}.")
+        raise UserError(f"No usable image in {', '.join(map(shown, inputs)) or 'the input'}.")
 
 
 def _files(place: Path, model: Model, wants_labels: bool) -> list[tuple[str, int]]:

@@ -17,6 +17,7 @@ from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike
 from fastssl.runtime.hardware import describe
 from fastssl.runtime.process import own_compile_cache
+from fastssl.settings import Sides
 from fastssl.tools.assembly.budget import spend_budget
 from fastssl.tools.assembly.build import build_engines, build_loader, build_step
 from fastssl.tools.assembly.caller import machine_settings
@@ -81,7 +82,7 @@ def _train(run: Run, setup: Setup, family: str | None, accelerator: Accelerator,
 
         interval = setup.settings.eval_every or evaluation_interval(setup.settings, setup.selection)
         loop = setup.settings.model_copy(update={"eval_every": interval})
-        trainer = Trainer(loop, run, step, batches, Scorer(setup, engines.scoring), track)
+        trainer = Trainer(loop, run, step, batches, Scorer(setup, engines.scoring, step.outlier_scores), track)
         return trainer.fit(lambda: _describe(setup, engines, step, trainer.checked_step.fallbacks))
 
 
@@ -104,8 +105,9 @@ def _describe(setup: Setup, engines: Engines, step: TrainStep, step_fallbacks: l
 def _announce(setup: Setup, engines: Engines, step: TrainStep) -> None:
     settings, selection, machine = setup.settings, setup.selection, setup.machine
     say(
-        f"{settings.method['name']} with {settings.model} at {settings.image_size} px for {settings.steps:,} steps: "
-        f"{len(selection.labeled):,} labels in a pool of {len(selection.pool):,}, {len(setup.data.classes):,} classes."
+        f"{settings.method['name']} with {settings.model} at {Sides.of(settings.image_size)} "
+        f"for {settings.steps:,} steps: {len(selection.labeled):,} labels in a pool of {len(selection.pool):,}, "
+        f"{len(setup.data.classes):,} classes."
     )
     extras = {"compiled": step.compiles, "CUDA graph": step.replays, f"{world_size()} ranks": world_size() > 1}
     device = f"device {machine.device} ({describe(machine.device)})"
@@ -115,7 +117,7 @@ def _announce(setup: Setup, engines: Engines, step: TrainStep) -> None:
         say("Every image in the pool is labeled. To learn from a few labels, add --labels-per-class N.")
     if selection.split == "holdout":
         say(f"With no val or test split, {len(selection.evaluation):,} labeled images are held out to score on.")
-    elif not selection.split:
+    elif not selection.split and not settings.clusters:
         if settings.holdout:
             say(f"Nothing is held out: every class would need {MIN_TO_HOLD_OUT} labels, with some to spare.")
         say("There is no evaluation split (val/ or test/), so training runs with no accuracy to report.")

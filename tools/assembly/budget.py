@@ -34,7 +34,7 @@ def spend_budget(setup: Setup, accelerator: Accelerator, engines: Engines) -> Se
     starts = middles if loader.shape_at(middles[0]) != loader.shape_at(middles[-1]) else middles[-1:]
 
     def take(start: int, count: int) -> None:
-        stage = step.step.method.stage(start)._replace(until=start + count)
+        stage = step.step.stage(start)._replace(until=start + count)
         for number, (batch, hidden) in enumerate(loader(start, stage), start):
             step(number, batch, hidden)
 

@@ -9,10 +9,11 @@ from fastssl.methods import Task
 from fastssl.networks import Network
 from fastssl.networks.factory import create_network, survey
 from fastssl.pipelines.engines import EngineChoice
-from fastssl.pipelines.loader import Loader, Share, reduced_side
+from fastssl.pipelines.loader import Loader, Share, reduced_size
 from fastssl.recipes import method_config
 from fastssl.runtime.console import say
 from fastssl.runtime.process import seed_generators
+from fastssl.settings import Sides
 from fastssl.tools.assembly.engines import Engines, choose_engines
 from fastssl.tools.assembly.setup import Setup
 from fastssl.tools.assembly.start import start_network
@@ -41,11 +42,11 @@ def build_step(setup: Setup, accelerator: Accelerator, start_with: EngineChoice 
     settings, selection = setup.settings, setup.selection
     network = build_network(setup, pretrained=settings.pretrained and not settings.weights and start_with is not None)
     found = survey(network, setup.blueprint)
-    if (first_side := reduced_side(settings.image_size, settings.image_start)) < settings.image_size:
+    if (first := reduced_size(settings.image_size, settings.image_start)) != Sides.of(settings.image_size):
         try:
-            survey(network, setup.blueprint._replace(image_size=first_side))
+            survey(network, setup.blueprint._replace(image_size=first))
         except UserError as error:
-            raise UserError(f"{settings.model} cannot start at {first_side} px. Set image_start=1.") from error
+            raise UserError(f"{settings.model} cannot start at {first}. Set image_start=1.") from error
     task = Task(
         classes=len(setup.data.classes),
         features=found.features,

@@ -1,5 +1,7 @@
 """Scoring a network on a run's evaluation split."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,13 @@ from fastssl.networks import Network
 from fastssl.pipelines.engines import EngineChoice
 from fastssl.pipelines.renderer import Renderer
 from fastssl.tools.assembly.setup import Setup
+from fastssl.training.outliers import outlier_auroc
 from fastssl.training.scoring import name_clusters, score
 
 
 class Scorer:
-    def __init__(self, setup: Setup, choice: EngineChoice) -> None:
-        self.setup, self.data = setup, setup.data
+    def __init__(self, setup: Setup, choice: EngineChoice, outlier_scores: Callable[[Network, Tensor], Tensor]) -> None:
+        self.setup, self.data, self.outlier_scores = setup, setup.data, outlier_scores
         self.engine = choice.make(setup.settings.policy())
         self.ids = my_share(setup.selection.evaluation)
         self.renderer = Renderer(self.data, self.engine, setup.machine.device, keep=self.ids)
@@ -24,13 +27,20 @@ class Scorer:
     def __call__(self, network: Network) -> dict[str, Any]:
         """Empty where there is no evaluation split. A clustering network's head is first put in the classes' order."""
         selection, classes = self.setup.selection, self.data.classes
-        if self.setup.method.clusters:
+        if self.setup.method.clusters and len(selection.labeled):
             ids = my_share(selection.pool[selection.labeled])
-            views = Renderer(self.data, self.engine, self.renderer.device).plain_views(ids, "Naming the clusters")
-            name_clusters(network, views, self._labels(ids), len(classes))
+            name_clusters(network, self._views(ids, "Naming the clusters"), self._labels(ids), len(classes))
         if not selection.split:
             return {}
-        return score(network, self.renderer.plain_views(self.ids, "Scoring"), self._labels(self.ids), classes)
+        scores = score(network, self.renderer.plain_views(self.ids, "Scoring"), self._labels(self.ids), classes)
+        if len(selection.outliers):
+            known = self.renderer.plain_views(self.ids, "Scoring")
+            others = self._views(my_share(selection.outliers), "Scoring the outliers")
+            scores["outlier_auroc"] = outlier_auroc(partial(self.outlier_scores, network), known, others)
+        return scores
+
+    def _views(self, ids: np.ndarray, label: str) -> Iterator[Tensor]:
+        return Renderer(self.data, self.engine, self.renderer.device).plain_views(ids, label)
 
     def _labels(self, ids: np.ndarray) -> Tensor:
         return torch.from_numpy(self.data.labels[ids]).long()

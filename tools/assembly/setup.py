@@ -18,9 +18,13 @@ from fastssl.pipelines.store.shards import PackedData
 from fastssl.recipes import resolve
 from fastssl.recipes.auto import fill_in
 from fastssl.recipes.config import Config, Resolved
+from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike
 from fastssl.runtime.hardware import Machine, choose_machine, memory_of
+from fastssl.runtime.urls import lasting_name
+from fastssl.settings import Sides
 
+CLUSTERS = 10
 LEAST_ACTIVATIONS = 4  # that any network keeps for its gradients, in multiples of its input
 
 
@@ -61,9 +65,14 @@ def set_up(
     else:
         raise UserError("No data was given. Add --data FOLDER.")
     paths = {key: getattr(config, key) for key in ("data", "labels", "classes", "labeled_list")}
-    config = config.model_copy(update={k: str(Path(v).expanduser().resolve()) for k, v in paths.items() if v})
+    config = config.model_copy(update={k: lasting_name(v) for k, v in paths.items() if v})
     if config.keep_duplicates:
         packed.restore_copies()
+    if config.clusters and not method.clusters:
+        raise UserError("clusters is for the methods tmi and iic. Use the cluster recipe, or leave it out.")
+    if method.clusters and not config.clusters and len(packed.classes) < 2:
+        say(f"The data has no classes, so the run finds {CLUSTERS} clusters. For another number, set clusters.")
+        config = config.model_copy(update={"clusters": CLUSTERS})
     selection = select(packed, config, as_version_1)
     has_budget = config.steps == "auto" and bool(config.minutes or config.petaflops) and not stored
     config = fill_in(config, packed, selection, machine, stored)
@@ -78,11 +87,12 @@ def set_up(
 def _refuse_if_too_large(settings: Resolved, method: type[Method], machine: Machine) -> None:
     """By a low estimate, before the system has to kill the process."""
     views = settings.batch_size * (len(method.views.labeled) + settings.unlabeled_ratio * len(method.views.unlabeled))
-    view_bytes = 4 * 3 * settings.image_size**2
+    sides = Sides.of(settings.image_size)
+    view_bytes = 4 * 3 * sides.pixels
     ranks = int(os.environ.get("WORLD_SIZE", world_size()))
     needed = views * view_bytes * (settings.accumulate + LEAST_ACTIVATIONS) // (settings.accumulate * ranks)
     if needed > (memory := memory_of(machine.device)):
         raise UserError(
-            f"A step of {views:,} views at {settings.image_size:,} px needs over {needed // 10**9:,} GB, and "
+            f"A step of {views:,} views at {sides} needs over {needed // 10**9:,} GB, and "
             f"{machine.device} has {memory / 1e9:,.0f} GB. Lower batch_size, unlabeled_ratio or image_size."
         )

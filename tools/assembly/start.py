@@ -15,6 +15,7 @@ from fastssl.networks.sprint import Whitening
 from fastssl.pipelines.engines import EngineChoice
 from fastssl.pipelines.renderer import Renderer
 from fastssl.recipes.origin import read_start
+from fastssl.settings import Sides
 from fastssl.tools.assembly.setup import Setup
 
 TEMPLATE_LABELED = 32  # a class; more hardly move a mean
@@ -38,7 +39,7 @@ def start_network(setup: Setup, network: Network, engine: EngineChoice) -> None:
 
 def _fit_stem(setup: Setup, network: Network, renderer: Renderer) -> None:
     for stem in (module for module in network.modules() if isinstance(module, Whitening)):
-        count = WHITENING_PIXELS // setup.settings.image_size**2 + 1
+        count = WHITENING_PIXELS // Sides.of(setup.settings.image_size).pixels + 1
         ids = np.random.default_rng(setup.settings.seed).permutation(setup.selection.pool)[:count]
         stem.fit(torch.cat(list(renderer.plain_views(ids, "Fitting the stem"))))
 

@@ -17,6 +17,8 @@ def headline(result: dict[str, Any]) -> str:
         f"with the EMA weights of step {result['step']:,}. The ranges are 95% intervals.",
         gaps(result),
     ]
+    if "outlier_auroc" in result:
+        lines.append(f"It tells the other classes from its own with an AUROC of {result['outlier_auroc']:.1f}%.")
     if "left_out" in result:
         lines.append(f"Left out {result['left_out']:,} images that the run learned from, or copies of them.")
     if "learned_from" in result:

@@ -136,10 +136,10 @@ def features(seen: Probe, classes: list[str]) -> Charts:
     charts: Charts = {}
     images = seen.pool if len(seen.pool.ids) else seen.labeled
     present = np.unique(seen.labeled.truth)
-    templates = class_means(
-        torch.from_numpy(seen.labeled.features), torch.from_numpy(seen.labeled.truth).long(), len(classes)
-    )
-    points = np.vstack([images.features, templates.numpy()[present]])
+    points = images.features
+    if len(present):  # a run that clusters may have no labels
+        labeled, labels = torch.from_numpy(seen.labeled.features), torch.from_numpy(seen.labeled.truth).long()
+        points = np.vstack([points, class_means(labeled, labels, len(classes)).numpy()[present]])
     if len(points) < 5 or points.std(axis=0).max() < 1e-9:
         return charts
     flat = TSNE(perplexity=min(30, len(points) / 4), metric="cosine", max_iter=500, random_state=0).fit_transform(

@@ -9,6 +9,7 @@ import numpy as np
 from fastssl.features.embedding import joined
 from fastssl.pipelines.store.shards import PackedData
 from fastssl.runs.folder import Run
+from fastssl.settings import Sides
 from fastssl.tools.api.load import load
 
 PIXELS = {"cpu": 2**24, "cuda": 2**32}  # bounds the evaluation sample, so that a report takes a minute at most
@@ -59,7 +60,7 @@ def probe(run: Run) -> Probe:
         confidence, predicted = logits.softmax(dim=1).max(dim=1)
         return Seen(ids, data.labels[ids], predicted.numpy(), confidence.numpy(), features.numpy())
 
-    limit = max(500, PIXELS[model.device.type] // model.settings.image_size**2)
+    limit = max(500, PIXELS[model.device.type] // Sides.of(model.settings.image_size).pixels)
     pool = see(random.permutation(np.delete(selection.pool, selection.labeled))[:POOL_IMAGES])
     popular = np.argsort(-np.bincount(pool.predicted, minlength=len(model.classes)), kind="stable")
     shown = np.sort(popular[:SHOWN_CLASSES])
