@@ -22,6 +22,10 @@ class DecodedCache:
     def fits(count: int, size: Sides, device: torch.device) -> bool:
         return count * 3 * size.pixels < MEMORY_SHARE * memory_of(device)
 
+    @property
+    def is_full(self) -> bool:
+        return bool(self._filled.all())
+
     def missing(self, ids: np.ndarray) -> np.ndarray:
         """The rows of `ids` that are not yet kept, one for each such id."""
         rows = np.flatnonzero(~self._filled[self._ids.searchsorted(ids)])

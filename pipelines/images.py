@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
@@ -70,15 +71,15 @@ class Conversion(NamedTuple):
     """How the images of one data set are stored."""
 
     max_side: int | None = None
-    min_side: int = 0  # `max_side` shrinks no short side below this
+    short_side: int | None = None
     scale: Scale = {}
     profiles: bool = True  # whether colours are brought from an RGB profile to sRGB
     keep_webp: bool = False
 
     def shrink(self, width: int, height: int) -> float:
-        if not self.max_side:
-            return 1
-        return min(1, max(self.max_side / max(width, height), self.min_side / min(width, height)))
+        return min(
+            1, (self.max_side or math.inf) / max(width, height), (self.short_side or math.inf) / min(width, height)
+        )
 
 
 AS_IT_IS = Conversion()
@@ -235,11 +236,15 @@ def _is_flawless_png(data: bytes) -> bool:
 
 def _reencode(image: Image.Image, conversion: Conversion, lossy: bool) -> Stored:
     shrink = conversion.shrink(*image.size)
-    longest = round(max(image.size) * shrink)
+    shortest, longest = (round(side * shrink) for side in sorted(image.size))
     if lossy:
         image.draft(None, (max(1, round(image.width * shrink)), max(1, round(image.height * shrink))))
     picture = _as_shown(ImageOps.exif_transpose(image), conversion.profiles)
-    picture.thumbnail((longest, longest), Image.Resampling.BICUBIC, reducing_gap=None)
+    if shrink < 1 and shortest == conversion.short_side:  # exactly, so that a weak view needs no resampling
+        size = (longest, shortest) if picture.width > picture.height else (shortest, longest)
+        picture = picture.resize(size, Image.Resampling.BICUBIC)
+    else:
+        picture.thumbnail((longest, longest), Image.Resampling.BICUBIC, reducing_gap=None)
     picture.info = {}
     out = io.BytesIO()
     if not lossy or longest > 65_500:

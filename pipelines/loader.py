@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import lru_cache
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -10,22 +11,25 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from fastssl.batch import Batch, Stage, View
+from fastssl.batch import Batch, Stage, View, Views
 from fastssl.errors import UserError
+from fastssl.methods.ctaugment import PERIOD, CTAugment
 from fastssl.pipelines.engines import EngineChoice
 from fastssl.pipelines.engines.base import Engine
-from fastssl.pipelines.policy import Policy
-from fastssl.pipelines.pool import ShuffleConfig
+from fastssl.pipelines.operations import BINS, OPS
+from fastssl.pipelines.policy import Augment, Policy
+from fastssl.pipelines.pool import STREAM, Pool, ShuffleConfig
 from fastssl.pipelines.prefetch import prefetched
 from fastssl.pipelines.renderer import Renderer, Request
-from fastssl.pipelines.sampler import Order, WindowedOrder, uniforms
+from fastssl.pipelines.sampler import Order, uniforms
 from fastssl.pipelines.selection import Selection, SelectionConfig
 from fastssl.pipelines.store.shards import PackedData
+from fastssl.pipelines.store.store import Warming
 from fastssl.runtime.hardware import CAPTURE_LOCK, to_device
 from fastssl.runtime.private import tree_leaves
 from fastssl.settings import ImageSize, Sides
 
-LABELED, UNLABELED = 0, 1  # the two random streams
+LABELED, UNLABELED = 0, STREAM  # the two random streams
 # Several steps are augmented at once, up to this many pixels a view, to spread the cost of each op's launch.
 CHUNK_PIXELS = {"cpu": 2**20, "cuda": 2**23, "mps": 2**21}
 PHASES = 4  # sizes grow in this many jumps, so that each shape is compiled once
@@ -48,16 +52,40 @@ class Share(NamedTuple):
     parts: int = 1  # in which a step takes its rows
 
 
-class Chunk(NamedTuple):
-    """Several steps' rows, read and planned."""
+class Span(NamedTuple):
+    """A run of steps with one shape."""
 
-    steps: int
+    steps: range
     renderer: Renderer
-    labeled: Request
-    unlabeled: Request
-    labels: np.ndarray
+    unlabeled_rows: np.ndarray
+    shards: list[Warming]  # held until the span is read
+
+
+class Stream(NamedTuple):
+    """The labeled or the unlabeled rows of several steps, read and planned."""
+
     places: np.ndarray
-    labeled_places: np.ndarray
+    request: Request
+    strong: dict[int, np.ndarray]  # the draws of each strong view, by its place among the plans
+
+
+class Chunk(NamedTuple):
+    steps: range
+    renderer: Renderer
+    labeled: Stream
+    unlabeled: Stream
+    labels: np.ndarray
+    bins: np.ndarray | None  # those that CTAugment's probe tries, which is then the last labeled view
+
+
+def build_ctaugment(augment: Augment, views: Views, steps: int) -> CTAugment | None:
+    if not augment.learns or "strong" not in (*views.labeled, *views.unlabeled):
+        return None
+    if not views.labeled:
+        raise UserError(
+            "CTAugment learns from labeled images, and this method uses none. Set augment.policy=randaugment."
+        )
+    return CTAugment(dict(zip(OPS, BINS.tolist())), steps)
 
 
 def reduced_side(side: int, share: float) -> int:
@@ -91,12 +119,13 @@ class Loader:
             )
         self.data, self.selection, self.config, self.policy, self.device = data, selection, config, policy, device
         self.steps, self.rank, self.ranks, self.parts = steps, rank, ranks, parts
-        self.order = Order(len(selection.pool), config.seed, UNLABELED)
-        if config.shuffle_window not in (0, "auto"):
-            starts = np.unique(np.searchsorted(selection.pool, data.shard_starts()))
-            self.order = WindowedOrder(starts, int(config.shuffle_window), config.seed, UNLABELED)
-            self._shard_numbers = data.index["shard"][selection.pool[starts[:-1]]]
-        self._warm: set[int] = set()
+        self.pool = Pool(data, selection.pool, config, config.seed, config.batch_size * config.unlabeled_ratio, parts)
+        if config.batch_size % (self.pool.lanes * parts):
+            raise UserError(f"batch_size={config.batch_size} must be a multiple of shuffle_lanes × accumulate.")
+        if data.store.is_remote:
+            labeled = 0 if self.pool.is_whole else data.store.remote_bytes(selection.pool[selection.labeled])
+            self.pool.refuse_a_small_cache(labeled + data.store.remote_bytes(selection.evaluation))
+            data.store.keep("evaluation", selection.evaluation)
         self._engine_choice = engine
         # Each is kept to the end: freeing one of DALI's could synchronise the device during a graph's capture.
         self._engines: dict[Sides, Engine] = {}
@@ -107,10 +136,17 @@ class Loader:
         labeled = np.stack([self.selection.labeled, self.selection.labels], axis=1)
         if stage.recruits is not None:
             labeled = np.vstack([labeled, stage.recruits.numpy()])
+        if self.data.store.is_remote and stage.views.labeled and not (self.pool.is_whole and stage.views.unlabeled):
+            self.data.store.keep("labeled", self.selection.pool[self.selection.labeled])
+            self.data.store.keep("recruits", self.selection.pool[labeled[len(self.selection.labeled) :, 0]])
         threads = self.config.read_threads
-        chunks = prefetched(
-            lambda span: self._fetch(*span, stage, labeled), self._spans(start, stage), threads, threads
-        )
+        chunks = prefetched(lambda span: self._fetch(span, stage, labeled), self._spans(start, stage), threads, threads)
+        try:
+            yield from self._rendered(_with_levels(chunks, stage) if stage.bin_weights else chunks)
+        finally:
+            self.data.store.rest()
+
+    def _rendered(self, chunks: Iterator[Chunk]) -> Iterator[tuple[Batch, Tensor]]:
         if self._stream is None:  # a CPU has no cores to spare for rendering ahead
             for chunk in chunks:
                 yield from self._render(chunk)
@@ -146,39 +182,36 @@ class Loader:
         """The first later step that may have another shape."""
         return -(-(step * PHASES // self.steps + 1) * self.steps // PHASES)
 
-    def _spans(self, start: int, stage: Stage) -> Iterator[tuple[range, Renderer]]:
-        """Runs of steps with one shape."""
+    def _spans(self, start: int, stage: Stage) -> Iterator[Span]:
         while start < stage.until:
-            size, unlabeled = self.shape_at(start)
-            rows = (unlabeled if stage.views.unlabeled else self.config.batch_size) // self.ranks
-            length = min(64, max(1, CHUNK_PIXELS[self.device.type] // (rows * size.pixels)))
-            steps = range(start, min(start + length, stage.until, self.phase_end(start)))
-            yield steps, self.renderer(size)
+            size, batch = self.shape_at(start)
+            rows = (batch if stage.views.unlabeled else self.config.batch_size) // self.ranks
+            length = min(64, CHUNK_PIXELS[self.device.type] // (rows * size.pixels))
+            if self.data.store.is_remote and not self.pool.is_whole:  # all that is read ahead must fit a window
+                lane_rows = self.pool.batch // self.pool.lanes
+                length = min(length, self.pool.window_length // (lane_rows * (self.config.read_threads + 1)))
+            if stage.bin_weights:  # up to three spans are rendered ahead, and their weights must be known by then
+                length = min(length, PERIOD // 4, PERIOD - start % PERIOD)
+            steps = range(start, min(start + max(1, length), stage.until, self.phase_end(start)))
+            renderer, unlabeled_rows = self.renderer(size), self._my_rows(batch if stage.views.unlabeled else 0)
+            needs_shards = len(unlabeled_rows) and not (renderer.cache and renderer.cache.is_full)
+            shards = self.pool.warm(steps, unlabeled_rows, batch) if needs_shards else []
+            yield Span(steps, renderer, unlabeled_rows, shards)
             start = steps.stop
 
-    def _fetch(self, steps: range, renderer: Renderer, stage: Stage, labeled: np.ndarray) -> Chunk:
-        config, views = self.config, stage.views
-        full = config.batch_size * config.unlabeled_ratio
-        labeled_rows = self._my_rows(config.batch_size if views.labeled else 0)
-        unlabeled_rows = self._my_rows(self.shape_at(steps.start)[1] if views.unlabeled else 0)
-        firsts = np.array(steps)[:, None]
-        drawn = labeled[
-            Order(len(labeled), config.seed, LABELED).at((firsts * config.batch_size + labeled_rows).ravel())
-        ]
-        places = self.order.at((firsts * full + unlabeled_rows).ravel())
-        if isinstance(self.order, WindowedOrder) and views.unlabeled:
-            wanted = self._shard_numbers[self.order.shards_from(steps.start * full)].tolist()
-            cold, self._warm = [shard for shard in wanted if shard not in self._warm], set(wanted)
-            self.data.warm(cold)
-        return Chunk(
-            len(steps),
-            renderer,
-            self._request(renderer, drawn[:, 0], views.labeled, LABELED, steps, labeled_rows),
-            self._request(renderer, places, views.unlabeled, UNLABELED, steps, unlabeled_rows),
-            np.ascontiguousarray(drawn[:, 1]),
-            places,
-            np.ascontiguousarray(drawn[:, 0]),
-        )
+    def _fetch(self, span: Span, stage: Stage, labeled: np.ndarray) -> Chunk:
+        config, views, steps = self.config, stage.views, span.steps
+        rows = self._my_rows(config.batch_size if views.labeled else 0)
+        positions = np.array(steps)[:, None] * config.batch_size + rows
+        places, labels = labeled[Order(len(labeled), config.seed, LABELED).at(positions.ravel())].T.copy()
+        on_labeled, bins = self._read(span, places, rows, views.labeled, LABELED), None
+        if stage.bin_weights and len(rows):
+            draws = self._draws(steps, rows, len(views.labeled), LABELED)
+            plan, bins = span.renderer.engine.policy.probe(self.data.sizes(on_labeled.request.ids), draws)
+            on_labeled.request.plans.append(plan)
+        places = self.pool.places(steps, span.unlabeled_rows, self.shape_at(steps.start)[1])
+        on_unlabeled = self._read(span, places, span.unlabeled_rows, views.unlabeled, UNLABELED)
+        return Chunk(steps, span.renderer, on_labeled, on_unlabeled, labels, bins)
 
     def _my_rows(self, batch: int) -> np.ndarray:
         """Each part of a step is the same run of rows, whatever the number of ranks."""
@@ -186,40 +219,50 @@ class Loader:
             np.arange(batch).reshape(self.parts, self.ranks, batch // (self.parts * self.ranks))[:, self.rank].ravel()
         )
 
-    def _request(
-        self,
-        renderer: Renderer,
-        places: np.ndarray,
-        views: tuple[View, ...],
-        stream: int,
-        steps: range,
-        rows: np.ndarray,
-    ) -> Request:
+    def _draws(self, steps: range, rows: np.ndarray, view: int, stream: int) -> np.ndarray:
+        shape = (len(rows) * self.ranks, self.policy.draws)
+        return np.concatenate([uniforms(self.config.seed, 2 * view + stream, step, shape)[rows] for step in steps])
+
+    def _read(self, span: Span, places: np.ndarray, rows: np.ndarray, views: tuple[View, ...], stream: int) -> Stream:
         ids = self.selection.pool[places]
-        sizes, policy, plans = self.data.sizes(ids), renderer.engine.policy, []
-        for number, view in enumerate(views):
-            shape = (len(rows) * self.ranks, policy.draws)
-            draws = [uniforms(self.config.seed, 2 * number + stream, step, shape)[rows] for step in steps]
-            plans.append(policy.plan(view, sizes, np.concatenate(draws)))
-        return renderer.fetch(ids, plans)
+        sizes, policy = self.data.sizes(ids), span.renderer.engine.policy
+        draws = [self._draws(span.steps, rows, number, stream) for number in range(len(views))]
+        plans = [policy.plan(view, sizes, own) for view, own in zip(views, draws)]
+        strong = {number: draws[number] for number, view in enumerate(views) if view == "strong"}
+        return Stream(places, span.renderer.fetch(ids, plans), strong)
 
     def _render(self, chunk: Chunk) -> list[tuple[Batch, Tensor]]:
+        def by_step(values: Tensor | np.ndarray) -> tuple[Tensor, ...]:
+            return to_device(torch.as_tensor(values), self.device).tensor_split(len(chunk.steps))
+
         labeled, unlabeled = (
-            [view.chunk(chunk.steps) for view in chunk.renderer.render(request)]
-            for request in (chunk.labeled, chunk.unlabeled)
+            [by_step(view) for view in chunk.renderer.render(stream.request)]
+            for stream in (chunk.labeled, chunk.unlabeled)
         )
-        labels, hidden, *places = (
-            to_device(torch.from_numpy(values), self.device).tensor_split(chunk.steps)
-            for values in (chunk.labels, self.selection.hidden[chunk.places], chunk.places, chunk.labeled_places)
+        probe = [] if chunk.bins is None else [labeled.pop(), by_step(chunk.bins)]
+        labels, ids, labeled_ids = map(by_step, (chunk.labels, chunk.unlabeled.places, chunk.labeled.places))
+        batches = (
+            Batch(_nth(labeled, n), labels[n], _nth(unlabeled, n), ids[n], labeled_ids[n], _nth(probe, n))
+            for n in range(len(chunk.steps))
         )
-        return [
-            (
-                Batch(tuple(v[i] for v in labeled), labels[i], tuple(v[i] for v in unlabeled), *(p[i] for p in places)),
-                hidden[i],
-            )
-            for i in range(chunk.steps)
-        ]
+        return list(zip(batches, by_step(self.selection.hidden[chunk.unlabeled.places])))
 
     def _render_aside(self, chunk: Chunk) -> tuple[list[tuple[Batch, Tensor]], torch.cuda.Event]:
         with CAPTURE_LOCK, torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             return self._render(chunk), torch.cuda.current_stream().record_event()
+
+
+def _with_levels(chunks: Iterator[Chunk], stage: Stage) -> Iterator[Chunk]:
+    """CTAugment's levels join the plans last, on the trainer's own thread, long after the images were read."""
+    assert stage.bin_weights
+    weights_for = lru_cache(1)(stage.bin_weights)
+    for chunk in chunks:
+        policy, weights = chunk.renderer.engine.policy, weights_for(chunk.steps.start // PERIOD)
+        for stream in (chunk.labeled, chunk.unlabeled):
+            for number, draws in stream.strong.items():
+                stream.request.plans[number] = policy.with_ops(stream.request.plans[number], draws, weights)
+        yield chunk
+
+
+def _nth(views: list[tuple[Tensor, ...]], step: int) -> tuple[Tensor, ...]:
+    return tuple(view[step] for view in views)

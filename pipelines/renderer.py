@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
     ids: np.ndarray
     encoded: dict[int, bytes]
-    plans: Sequence[Plan]
+    plans: list[Plan]
 
 
 class Renderer:
@@ -41,7 +41,7 @@ class Renderer:
 
     def fetch(self, ids: np.ndarray, plans: Sequence[Plan]) -> Request:
         """The part that waits for the disk. Any thread may call it."""
-        return Request(ids, self.data.read(ids[self.cache.missing(ids)] if self.cache else ids), plans)
+        return Request(ids, self.data.read(ids[self.cache.missing(ids)] if self.cache else ids), list(plans))
 
     def render(self, request: Request) -> list[Tensor]:
         """One tensor a plan."""
@@ -78,8 +78,9 @@ class Renderer:
 
         size = scoring_batch_size(self.engine.policy.size, self.device)
         batches = (ids[start : start + size] for start in range(0, len(ids), size))
+        threads = 8 if self.data.store.is_remote else 2  # each waits for an answer
         with Progress(label, len(ids)) as progress:
-            for request in prefetched(fetch, batches, threads=2):
+            for request in prefetched(fetch, batches, threads, threads):
                 yield from self.render(request)
                 progress.advance(len(request.ids))
 

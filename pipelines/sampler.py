@@ -1,6 +1,10 @@
 """Randomness as a pure function of (seed, stream, step): nothing here has state to save."""
 
+import itertools
+from bisect import bisect
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,37 +50,64 @@ class Order:
         return _mix(self._key + epochs.astype(np.uint64))
 
 
-class WindowedOrder(Order):
-    """Each pass shuffles the shards, then mixes `window` of them at a time. Shard i is starts[i]:starts[i + 1]."""
+class Window(NamedTuple):
+    """Runs of ids that are mixed with each other."""
 
-    def __init__(self, starts: np.ndarray, window: int, seed: int, stream: int) -> None:
-        super().__init__(int(starts[-1]), seed, stream)
-        self._starts, self._window = starts, window
+    first: int  # position
+    salt: int
+    shards: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+
+class WindowedOrder(Order):
+    """Each pass shuffles the shards, deals them to the lanes, and mixes `window` of a lane's at a time.
+
+    Shard i is starts[i]:starts[i + 1]. The lanes get equal shares, so two of them may share a shard.
+    """
+
+    def __init__(self, starts: np.ndarray, window: int, seed: int, stream: int, lane: int = 0, lanes: int = 1) -> None:
+        self._starts, self._window, self._total = starts, window, int(starts[-1])
+        self._share = (self._total * lane // lanes, self._total * (lane + 1) // lanes)
+        self._pass = lru_cache(2)(self._lay_out)
+        super().__init__(self._share[1] - self._share[0], seed, stream)
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         ids = np.empty_like(positions)
-        for rows, first, shards in self._windows(positions):
-            ends = np.cumsum(self._starts[shards + 1] - self._starts[shards])
-            places = permute(positions[rows] - first, int(ends[-1]), self._keys(np.array([first])))
+        for window in self.windows(int(positions.min()), int(positions.max())) if len(positions) else ():
+            ends = np.cumsum(window.lengths)
+            rows = (window.first <= positions) & (positions < window.first + ends[-1])
+            places = permute(positions[rows] - window.first, int(ends[-1]), self._keys(np.array([window.salt])))
             which = np.searchsorted(ends, places, side="right")
-            ids[rows] = self._starts[shards[which] + 1] - (ends[which] - places)
+            ids[rows] = (window.starts + window.lengths - ends)[which] + places
         return ids
 
-    def shards_from(self, position: int) -> list[int]:
-        """The shards of this position's window, then those of the next."""
-        _, first, shards = next(self._windows(np.array([position])))
-        following = first + (self._starts[shards + 1] - self._starts[shards]).sum()
-        return shards.tolist() + next(self._windows(np.array([following])))[2].tolist()
+    def windows(self, first: int, last: int, more: int = 0) -> Iterator[Window]:
+        """Those that hold the positions from first to last, and `more` after them."""
+        for epoch in itertools.count(first // self.size):
+            windows = self._pass(epoch)
+            for window in windows[max(0, bisect(windows, first, key=lambda window: window.first) - 1) :]:
+                if window.first > last and (more := more - 1) < 0:
+                    return
+                yield window
 
-    def _windows(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, int, np.ndarray]]:
-        """For each window that holds some of the positions: which ones, its first position, and its shards."""
+    def _lay_out(self, epoch: int) -> list[Window]:
         sizes = np.diff(self._starts)
-        for epoch in np.unique(positions // self.size):
-            shards = np.random.default_rng(self._keys(np.array([epoch]))).permutation(np.flatnonzero(sizes))
-            firsts = epoch * self.size + np.append(0, np.cumsum(sizes[shards]))[: -1 : self._window]
-            windows = np.where(positions // self.size == epoch, np.searchsorted(firsts, positions, "right") - 1, -1)
-            for window in np.unique(windows[windows >= 0]):
-                yield windows == window, int(firsts[window]), shards[window * self._window :][: self._window]
+        shards = np.random.default_rng(self._keys(np.array([epoch]))).permutation(np.flatnonzero(sizes))
+        ends = np.cumsum(sizes[shards])
+        begins = ends - sizes[shards]
+        low, high = begins.clip(*self._share), ends.clip(*self._share)
+        mine = np.flatnonzero(high > low)
+        return [
+            Window(
+                first=epoch * self.size + int(low[part[0]]) - self._share[0],
+                salt=epoch * self._total + int(low[part[0]]),
+                shards=shards[part],
+                starts=self._starts[shards[part]] + low[part] - begins[part],
+                lengths=high[part] - low[part],
+            )
+            for part in np.split(mine, range(self._window, len(mine), self._window))
+        ]
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -16,11 +16,12 @@ class CTAugment(nn.Module):
     weights: Tensor
     history: Tensor
 
-    def __init__(self, ops: int, bins: int, steps: int) -> None:
+    def __init__(self, bins: dict[str, int], steps: int) -> None:
+        """`bins` has each op's number of them."""
         super().__init__()
-        self.steps = steps
-        self.register_buffer("weights", torch.ones(ops, bins))
-        self.register_buffer("history", torch.ones(SLOTS, ops, bins))
+        self.bins, self.steps = bins, steps
+        self.register_buffer("weights", torch.ones(len(bins), max(bins.values())))
+        self.register_buffer("history", self.weights.repeat(SLOTS, 1, 1))
 
     @torch.no_grad()
     def forward(self, images: Tensor, bins: Tensor, labels: Tensor, teacher: Teacher, progress: Tensor) -> None:
@@ -37,3 +38,7 @@ class CTAugment(nn.Module):
     def weights_for(self, period: int) -> np.ndarray:
         """Right from the first step of the period before until the end of this one."""
         return self.history[(period - 1) % SLOTS].cpu().numpy().copy()
+
+    def learned(self) -> dict[str, list[float]]:
+        rows = self.weights.double().round(decimals=4).tolist()
+        return {op: row[:count] for (op, count), row in zip(self.bins.items(), rows)}

@@ -20,6 +20,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FASTSSL_CACHE") or default).expanduser()
 
 
+def number_in(variable: str, default: float, unit: str) -> float:
+    """From the environment."""
+    try:
+        return float(os.environ.get(variable) or default)
+    except ValueError as error:
+        raise UserError(f"{variable} must be a number of {unit}.") from error
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Name the file when a write fails: the error of a full disk does not."""
@@ -91,8 +99,12 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, newest_version: int | None = None) -> dict[str, Any]:
+    return parse_json(path.read_bytes(), path, newest_version)
+
+
+def parse_json(data: bytes, path: object, newest_version: int | None = None) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(data)
         version = 0 if newest_version is None else int(content["version"])
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged or was not written by fastssl ({error}).") from error

@@ -13,6 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from fastssl.distributed import world_size
 from fastssl.errors import UserError, first_line
 from fastssl.runtime.console import say
 from fastssl.runtime.private import cpu_computes_in_bf16
@@ -55,7 +56,7 @@ def choose_device(name: DeviceName = "auto") -> torch.device:
         if not (obstacle := why_unusable(device)):
             return device
         # Ranks on a CPU could not meet ranks on a GPU.
-        if name == "cuda" or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if name == "cuda" or launched_ranks() > 1:
             raise UserError(f"{obstacle} Run `fastssl doctor`, or use device=cpu.")
         _say_once(f"{obstacle} The CPU takes its place; `fastssl doctor` says more.")
     elif name == "cuda" or (name == "mps" and not torch.backends.mps.is_available()):
@@ -110,6 +111,15 @@ def host_threads(device: torch.device) -> int:
     # A launcher that gives each rank cores of its own has others itself.
     bound = hasattr(os, "sched_getaffinity") and os.sched_getaffinity(0) != os.sched_getaffinity(os.getppid())
     return max(1, joblib.cpu_count() // (1 if bound else _local_ranks()))
+
+
+def launched_ranks() -> int:
+    """Known before the ranks have met."""
+    return int(os.environ.get("WORLD_SIZE", world_size()))
+
+
+def nodes() -> int:
+    return max(1, launched_ranks() // int(os.environ.get("LOCAL_WORLD_SIZE", launched_ranks())))
 
 
 def _local_ranks() -> int:

@@ -96,7 +96,7 @@ class Trainer:
     def _train_stage(self) -> None:
         if not self._stage_open:
             self.step.method.end_stage(self.done)
-        self._stage_open, stage = True, self.step.method.stage(self.done)
+        self._stage_open, stage = True, self.step.stage(self.done)
         with closing(self.batches(self.done, stage)) as batches:
             while self.done < min(stage.until, self.steps):
                 asked = time.perf_counter()
@@ -118,6 +118,8 @@ class Trainer:
         except (UserError, OSError) as error:
             fault = error
         if self._agreed(lambda: self.interrupts.any_rank(fault is not None)):
+            if stop := self._agreed(self.interrupts.poll)[0]:  # which cuts short the wait for a bucket
+                raise self._saved_for(stop) from fault
             raise self._saved_after(fault or UserError("Another rank cannot read its data.")) from fault
         return batch
 
@@ -127,6 +129,11 @@ class Trainer:
         self._save_for_good()
         return UserError(f"{fault} The run is saved at step {self.done:,}.")
 
+    def _saved_for(self, signal_number: int) -> Stopped:
+        if self.done:
+            self._save_for_good()
+        return Stopped(self._stopped(), signal_number, ranks_agree=True)
+
     def _after_step(self) -> None:
         last = self.done == self.steps
         scoring = last or self.done % self.eval_every == 0
@@ -135,8 +142,7 @@ class Trainer:
         self.monitor.show(self.done)
         stop, due = self._agreed(self.interrupts.poll)
         if stop and not last:
-            self._save_for_good()
-            raise Stopped(self._stopped(), stop, ranks_agree=True)
+            raise self._saved_for(stop)
         if due or last or self.done % self.checkpoint_every == 0:
             self._save()
         self.run.checkpoints.wait(block=False)
@@ -206,6 +212,8 @@ class Trainer:
         if curve := [record["top1"] for record in read_records(self.run.metrics_path) if "top1" in record]:
             # The papers report these two. The best is chosen on the evaluation split, so neither is the headline.
             result |= {"best_top1": max(curve), "median_top1_of_last_20": statistics.median(curve[-20:])}
+        if self.step.ctaugment:
+            result["ctaugment"] = self.step.ctaugment.learned()
         save_tensors(self.run.weights_path, on_host(network.state_dict()))
         write_json(self.run.result_path, result)
         return result

@@ -16,7 +16,6 @@ from fastssl.pipelines.policy import Plan, Policy
 from fastssl.runtime.hardware import host_threads
 
 Node = Any  # a value in DALI's graph
-SOLARIZE = OPS.index("solarize")
 SPACE = (0, 1)  # the axes of an image but its channels
 
 

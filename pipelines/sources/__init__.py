@@ -10,19 +10,30 @@ from fastssl.errors import UserError
 from fastssl.pipelines.sources import benchmarks, folders, parquet, tars
 from fastssl.pipelines.sources.labels import Labeling
 from fastssl.pipelines.sources.listing import Files, images_among, list_files
+from fastssl.pipelines.sources.objects import TABLES_AND_SHARDS, Objects, piped
+from fastssl.pipelines.sources.remote_tars import from_remote_tars
 from fastssl.pipelines.sources.source import Source
 from fastssl.pipelines.sources.zips import unzipped
+from fastssl.pipelines.store.bucket import Remote
+from fastssl.runtime.urls import PIPE, is_url, shown
 
-TABLES_AND_SHARDS = (".parquet", *tars.SUFFIXES)
 
-
-def open_source(src: str, scratch: Path, downloads: Path, labeling: Labeling) -> Source:
-    """`scratch` is a folder that lasts until the source is packed."""
-    place = Path(os.path.abspath(os.path.expanduser(src)))
+def open_source(src: str, scratch: Path, downloads: Path, labeling: Labeling, in_place: bool = True) -> Source:
+    """`scratch` is a folder that lasts until the source is packed. Remote shards stay where they are, if `in_place`."""
+    if is_url(src):
+        objects = Objects.at(Remote.at(src))
+        if in_place and objects.plain_tars and not labeling.labels:
+            return from_remote_tars(objects, Source(shown(src)), labeling)
+        place, origin = objects.mirror(scratch), shown(src)
+    elif src.startswith(PIPE):
+        place, origin = piped(src, scratch), shown(src)
+    else:
+        place = Path(os.path.abspath(os.path.expanduser(src)))
+        origin = str(place)
     root = unzipped(place, scratch) if is_zip(place) else place
-    source = Source(str(place), root=str(root))
+    source = Source(origin, root=str(root))
     if labeling.labels and not root.is_dir():
-        raise UserError(f"No folder at {src}. --labels goes with a folder of images.")
+        raise UserError(f"No folder at {shown(src)}. --labels goes with a folder of images.")
     if src.startswith("torchvision:"):
         return benchmarks.from_torchvision(src.partition(":")[2].lower(), downloads, scratch)
     if (root / benchmarks.KAGGLE_IMAGES).is_dir() and not labeling.labels:

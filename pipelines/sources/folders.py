@@ -75,7 +75,7 @@ def _with_label_file(placed: dict[str, Listed], listed: dict[str, Listed]) -> di
     """The file says which training images are labeled, unless it only adds to the class folders."""
     classes = {label for label, _ in listed.values() if label}
     in_folders = {label for label, _ in placed.values() if label}
-    only_adds = bool(classes & in_folders) and not any(placed[name].label for name in listed)
+    only_adds = (bool(classes & in_folders) or not classes) and not any(placed[name].label for name in listed)
     classes |= in_folders if only_adds else set()
 
     def unlisted(entry: Listed) -> Listed:

@@ -1,7 +1,9 @@
 """What the name of a folder, a shard or a column says about its images."""
 
+import os
 import re
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from pathlib import PurePath
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -37,12 +39,10 @@ def split_mentioned(name: str) -> str | None:
     return split_named(name) or (mentioned[-1] if mentioned else None)
 
 
-def split_in_path(path: Path) -> str:
+def split_in_path(path: PurePath, folders_beside: Callable[[], Iterable[str]] | None = None) -> str:
     """The split that a shard's or table's name, or else its folder's, speaks of."""
-    # A folder such as ~/dev says nothing about the shards in it.
-    folder = "" if "dev" in words(path.parent.name) and not _beside_training(path.parent) else path.parent.name
+    folder = path.parent.name
+    if "dev" in words(folder):  # a folder such as ~/dev says nothing about the shards in it
+        beside = folders_beside() if folders_beside else os.listdir(path.parent.parent)
+        folder = folder if "train" in map(split_mentioned, beside) else ""
     return split_mentioned(path.name) or split_mentioned(folder) or "train"
-
-
-def _beside_training(folder: Path) -> bool:
-    return any(split_mentioned(other.name) == "train" for other in folder.parent.iterdir())

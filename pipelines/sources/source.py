@@ -8,8 +8,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from fastssl.errors import UserError, first_few
-from fastssl.pipelines.store.shards import EVALUATION_SPLITS, NO_LABEL, SPLITS
+from fastssl.pipelines.store.format import EVALUATION_SPLITS, NO_LABEL, SPLITS
+from fastssl.pipelines.store.store import RemoteShard
 from fastssl.runtime.files import writing
 
 
@@ -30,6 +33,14 @@ class Reject(NamedTuple):
     reason: str
 
 
+class Surveyed(NamedTuple):
+    """The images of a remote shard that serve as they are, in the order of their items."""
+
+    shard: RemoteShard
+    rows: np.ndarray
+    content: np.ndarray
+
+
 @dataclass
 class Source:
     origin: str
@@ -38,6 +49,7 @@ class Source:
     published: bool = False  # a benchmark, which keeps its duplicates
     items: list[Item] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
+    surveyed: dict[str, Surveyed] = field(default_factory=dict)  # by the `file` of their items
     _labels: dict[str, int] = field(default_factory=dict)
 
     @property

@@ -6,7 +6,8 @@ import posixpath
 import tarfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,11 +36,12 @@ class Sample(NamedTuple):
 
 def from_tars(paths: list[Path], source: Source, scratch: Path, labeling: Labeling) -> Source:
     """Plain tar files serve as they are. Offsets into a compressed one mean nothing, so then all are repacked."""
-    source.in_place, column = all(map(_is_plain, paths)), labeling.label_column
+    will_last = not any(path.is_relative_to(scratch) for path in paths)
+    source.in_place, column = will_last and all(map(is_plain, paths)), labeling.label_column
     if source.in_place:
-        listings = Parallel(-1 if len(paths) > 8 else 1)(delayed(_list)(path, None, column) for path in paths)
+        listings = Parallel(-1 if len(paths) > 8 else 1)(delayed(list_samples)(path, None, column) for path in paths)
     else:
-        listings = [_list(path, None if _is_plain(path) else Spool(scratch), column) for path in paths]
+        listings = [list_samples(path, None if is_plain(path) else Spool(scratch), column) for path in paths]
     labels = (sample.label for samples in listings for sample in samples)
     classes = classes_of(labels, source.origin, labeling.class_names())
     for samples, path in zip(listings, paths):
@@ -49,7 +51,7 @@ def from_tars(paths: list[Path], source: Source, scratch: Path, labeling: Labeli
     return source.sort_classes()
 
 
-def _is_plain(path: Path) -> bool:
+def is_plain(path: Path) -> bool:
     with path.open("rb") as file:
         try:
             tarfile.TarInfo.frombuf(file.read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape")
@@ -58,10 +60,12 @@ def _is_plain(path: Path) -> bool:
     return True
 
 
-def _list(path: Path, spool: Spool | None, column: str | int | None) -> list[Sample]:
+def list_samples(file: Path, spool: Spool | None, column: str | int | None, origin: str = "") -> list[Sample]:
+    """`origin` names a file that is a copy."""
+    path = origin or str(file)
     try:
-        with tarfile.open(path) as tar:
-            images, labels = _members(tar, path, spool, column)
+        with tarfile.open(file) as tar:
+            images, labels = _members(tar, path, str(file.resolve()), spool, column)
             # tarfile takes a cut or garbled header for the end of the archive; the true end is zeros.
             tar.fileobj.seek(tar.offset)
             if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -87,7 +91,7 @@ def _list(path: Path, spool: Spool | None, column: str | int | None) -> list[Sam
 
 
 def _members(
-    tar: tarfile.TarFile, path: Path, spool: Spool | None, column: str | int | None
+    tar: tarfile.TarFile, path: str, file: str, spool: Spool | None, column: str | int | None
 ) -> tuple[dict[str, Location], dict[str, str]]:
     """Where each image is, and what each label says."""
 
@@ -98,7 +102,6 @@ def _members(
 
     images: dict[str, Location] = {}
     labels = {}
-    file = str(path.resolve())
     for member in tar:
         name = member.name
         if member.size < 0 or tar.offset <= member.offset:  # tarfile would go back, and round for ever
@@ -121,9 +124,14 @@ def _members(
 
 
 def _key(name: str) -> str:
-    """As webdataset has it: up to the first dot of the file's name. Importing its own rule would load torch."""
-    folder, file = posixpath.split(name)
-    return posixpath.join(folder, file.partition(".")[0])
+    return _key_rule()(name)[0] or name
+
+
+@cache
+def _key_rule() -> Callable[[str], tuple[str | None, str | None]]:
+    from webdataset.tariterators import base_plus_ext  # which loads torch, so only where there are shards to read
+
+    return base_plus_ext
 
 
 def _field(name: str) -> set[str]:
@@ -135,7 +143,7 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _paired(path: Path, images: list[str], labels: dict[str, str]) -> Iterator[tuple[str, str]]:
+def _paired(path: str, images: list[str], labels: dict[str, str]) -> Iterator[tuple[str, str]]:
     """The images of one key, each with its label. There are several if the files' own names hold dots."""
     surest_last = sorted(labels, key=lambda name: -LABEL_SUFFIXES.index(name[name.rfind(".") :].lower()))
     by_stem = {_stem(name): labels[name] for name in surest_last if labels[name]}

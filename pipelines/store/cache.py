@@ -1,5 +1,6 @@
 """The cache's entries: who is using each, and which to remove when it is full."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -11,23 +12,29 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fastssl.errors import UserError
-from fastssl.pipelines.store.shards import MANIFEST, is_packed
-from fastssl.runtime.files import cache_folder, read_json, writing
+from fastssl.pipelines.store.format import MANIFEST, is_packed
+from fastssl.runtime.files import cache_folder, number_in, read_json, writing
 
 LIMIT_VARIABLE, DEFAULT_GIGABYTES = "FASTSSL_CACHE_GB", 20
 TABLE = "pixels.npz"  # marks an entry that holds a folder's pixels
 EMBEDDINGS = "embeddings.sqlite"  # and one that holds a network's features of images
+BLOCK = "block"  # and bytes from a bucket
+SURVEYS = "surveys"  # and what was found in each of a bucket's shards
+MARKS = (TABLE, EMBEDDINGS, BLOCK, SURVEYS)
 
 
 def entry_for(name: str, digest: str) -> Path:
     return cache_folder() / f"{name[:40]}-{digest[:16]}"
 
 
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
 def is_entry(folder: Path) -> bool:
     """Nothing else in the cache's folder is ours to remove."""
     is_named = folder.parent.resolve() == cache_folder().resolve() and re.search("-[0-9a-f]{16}$", folder.name)
-    return bool(is_named) and (is_packed(folder) or any((folder / name).is_file() for name in (TABLE, EMBEDDINGS)))
+    return bool(is_named) and (is_packed(folder) or any((folder / name).is_file() for name in MARKS))
 
 
 @contextmanager
@@ -58,16 +65,18 @@ def is_in_use(entry: Path) -> bool:
     return False
 
 
-def make_room() -> None:
-    """Remove the entries that were used longest ago, until the rest fit."""
+def make_room(wanted: int = 0) -> bool:
+    """Remove the entries that were used longest ago, until the rest and `wanted` more bytes fit. Says if they do."""
     sizes, ages = {}, {}
     for entry in filter(is_entry, cache_folder().iterdir()):
         with suppress(FileNotFoundError):  # another process may be removing it
             if is_packed(entry) and read_json(entry / MANIFEST).get("version") == 1:
                 continue  # a run may need it, and today's rules may read its source in another way
             ages[entry] = entry.stat().st_mtime
-            sizes[entry] = sum(file.stat().st_size for file in entry.iterdir())
-    excess = sum(sizes.values()) - _limit()
+            sizes[entry] = sum(
+                file.stat().st_size for file in entry.iterdir() if file.suffix not in (".lease", ".lock")
+            )
+    excess = sum(sizes.values()) + wanted - limit()
     for entry in sorted(sizes, key=ages.__getitem__):
         if excess <= 0:
             break
@@ -75,13 +84,11 @@ def make_room() -> None:
             if not is_in_use(entry):
                 shutil.rmtree(entry, ignore_errors=True)
                 excess -= sizes[entry]
+    return excess <= 0
 
 
-def _limit() -> float:
-    try:
-        return 1e9 * float(os.environ.get(LIMIT_VARIABLE) or DEFAULT_GIGABYTES)
-    except ValueError as error:
-        raise UserError(f"{LIMIT_VARIABLE} must be a number of gigabytes.") from error
+def limit() -> float:
+    return 1e9 * number_in(LIMIT_VARIABLE, DEFAULT_GIGABYTES, "gigabytes")
 
 
 def _end_lease(lock: FileLock, path: Path, owner: int) -> None:  # type: ignore[valid-type]

@@ -1,10 +1,8 @@
 """Decode a source's images, in parallel, and store them in shards."""
 
-import hashlib
 import io
 import math
 import tarfile
-import zlib
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -15,8 +13,9 @@ from joblib import Parallel, delayed
 
 from fastssl.pipelines.depth import Extent
 from fastssl.pipelines.images import BadImage, Conversion, extent_of, read_file, standardise
-from fastssl.pipelines.sources.source import Item, Reject, Source
-from fastssl.pipelines.store.shards import CONTENT_ROW, NO_LABEL, ROW
+from fastssl.pipelines.sources.source import Item, Reject, Source, Surveyed
+from fastssl.pipelines.store.format import CONTENT_ROW, NO_LABEL, ROW, rows_for
+from fastssl.pipelines.store.store import Shard
 from fastssl.runtime.console import Progress
 from fastssl.runtime.files import sha256, sync, writing
 
@@ -27,7 +26,7 @@ POOL_WORTHY = 2**24  # with less work than this, starting processes takes longer
 class Part(NamedTuple):
     """Images that lie in one tar file."""
 
-    path: Path
+    path: Shard
     sha256: str
     rows: np.ndarray
     content: np.ndarray
@@ -78,6 +77,7 @@ class ShardWriter:
 
 def measure(source: Source, items: list[Item]) -> list[Extent | None]:
     """The range of each item's values, where it has more than 8 bits."""
+    items = [item for item in items if item.file not in source.surveyed]
     batches = [items[start : start + 256] for start in range(0, len(items), 256)]
     extents = Parallel(_workers(items))(delayed(_measure)(source.root, batch) for batch in batches)
     return [extent for batch in extents for extent in batch]
@@ -85,19 +85,25 @@ def measure(source: Source, items: list[Item]) -> list[Extent | None]:
 
 def convert(source: Source, items: list[Item], prefix: Path, conversion: Conversion) -> tuple[list[Part], list[Reject]]:
     """Store the items in their order, in shards whose paths start with `prefix`."""
+    groups = list(_groups(items, source.in_place))
     jobs = (
-        Job(group, Path(f"{prefix}-{number:06d}.tar"), source.root, source.in_place, conversion)
-        for number, group in enumerate(_groups(items, source.in_place))
+        Job(group, Path(f"{prefix}-{number:06d}.tar"), source.root, source.in_place and not source.surveyed, conversion)
+        for number, group in enumerate(groups)
+        if group[0].file not in source.surveyed
     )
     parts: list[Part] = []
     rejects: list[Reject] = []
-    results = Parallel(_workers(items), return_as="generator", batch_size=1)(map(delayed(_run), jobs))
+    workers = _workers([item for item in items if item.file not in source.surveyed])
+    results = Parallel(workers, return_as="generator", batch_size=1)(map(delayed(_run), jobs))
     # Closing the results ends the workers, if we leave early.
     with Progress("Packing", len(items), any_rank=True) as progress, closing(results):
-        for done, left_out in results:
+        for group in groups:
+            survey = source.surveyed.get(group[0].file or "")
+            done, left_out = ([_surveyed_part(survey, group)], []) if survey else next(results)
             parts += done
             rejects += left_out
-            progress.advance(sum(len(part.rows) for part in done) + len(left_out))
+            progress.advance(len(group))
+        next(results, None)  # which lets the workers end as usual
     return parts, rejects
 
 
@@ -143,9 +149,7 @@ def _run(job: Job) -> tuple[list[Part], list[Reject]]:
                 offset, samples = item.offset, kept
             else:
                 offset, samples = shard.add(image.data, image.extension, item.label), written
-            row = (0, offset, len(image.data), zlib.crc32(image.data), item.label, image.width, image.height)
-            digest = int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
-            samples.append((row, (digest, digest, np.frombuffer(image.signature, np.uint8)), item.name))
+            samples.append((*rows_for(data, image, offset, item.label), item.name))
     found = [(Path(str(job.items[0].file)), kept), (job.target, written)]
     return [_part(path, samples) for path, samples in found if samples], rejects
 
@@ -153,3 +157,9 @@ def _run(job: Job) -> tuple[list[Part], list[Reject]]:
 def _part(path: Path, samples: list[tuple]) -> Part:
     rows, content, names = map(list, zip(*samples))
     return Part(path, sha256(path), np.array(rows, ROW), np.array(content, CONTENT_ROW), names)
+
+
+def _surveyed_part(survey: Surveyed, items: list[Item]) -> Part:
+    rows = survey.rows.copy()
+    rows["label"] = [item.label for item in items]
+    return Part(survey.shard, survey.shard.sha256, rows, survey.content, [item.name for item in items])

@@ -8,9 +8,10 @@ import numpy as np
 from fastssl.pipelines.depth import Scale
 from fastssl.pipelines.sources.source import Source
 from fastssl.pipelines.store.converter import SHARD_SAMPLES
+from fastssl.pipelines.store.format import EVALUATION_SPLITS, SPLITS
 from fastssl.pipelines.store.groups import copies_of_evaluation, group_keys
 from fastssl.pipelines.store.pixels import Pixels
-from fastssl.pipelines.store.shards import EVALUATION_SPLITS, SPLITS, PackedData
+from fastssl.pipelines.store.shards import PackedData
 from fastssl.pipelines.store.writer import describe, refuse_if_empty, shuffled
 from fastssl.runtime.console import Progress
 
@@ -32,10 +33,10 @@ class FolderData(PackedData):
         order = np.argsort(is_copy, kind="stable")
         counts = {split: int((splits[~is_copy] == split).sum()) for split in SPLITS}
 
-        self.folder, self.shards = pixels.entry, pixels.shards
+        self.folder, self.blocks = pixels.entry, {}
         self._names = [names[row] for row in order]
         self._rejects = sorted(source.rejects + unusable + copies)
-        self._take(describe(source, counts, index[order], scale), index[order], content[order])
+        self._take(describe(source, counts, index[order], scale), pixels.shards, index[order], content[order])
 
     def shard_starts(self) -> np.ndarray:
         """Runs of a shard's length: the order of the ids must not depend on what the cache held before."""

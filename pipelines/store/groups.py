@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fastssl.pipelines.copies import candidates, is_copy
+from fastssl.pipelines.prefetch import prefetched
 from fastssl.pipelines.sources.source import Reject
 from fastssl.pipelines.store.shards import PackedData
 from fastssl.runtime.console import Progress
+
+COMPARED_AT_ONCE = 8  # pairs, which may lie in a bucket
 
 
 def find_links(content: np.ndarray, read: Callable[[int], bytes], new: np.ndarray | None = None) -> np.ndarray:
@@ -57,9 +60,12 @@ def copies_between(data: PackedData, ids: np.ndarray, other: PackedData, other_i
 
 
 def _confirmed(pairs: np.ndarray, read: Callable[[int], bytes]) -> np.ndarray:
+    def compare(pair: list[int]) -> bool:
+        return is_copy(*map(read, pair))
+
     verdicts = np.zeros(len(pairs), bool)
     with Progress("Comparing look-alikes", len(pairs), "pairs", any_rank=True) as progress:
-        for number, (first, second) in enumerate(pairs.tolist()):
-            verdicts[number] = is_copy(read(first), read(second))
+        for number, verdict in enumerate(prefetched(compare, pairs.tolist(), COMPARED_AT_ONCE, COMPARED_AT_ONCE)):
+            verdicts[number] = verdict
             progress.advance()
     return pairs[verdicts]

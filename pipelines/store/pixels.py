@@ -8,6 +8,7 @@ import uuid
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -17,14 +18,12 @@ from fastssl.pipelines.sources.listing import Files
 from fastssl.pipelines.sources.source import Item, Reject, Source
 from fastssl.pipelines.store import cache
 from fastssl.pipelines.store.converter import Part, convert, measure
+from fastssl.pipelines.store.format import CONTENT_ROW, EVALUATION_SPLITS, NO_LABEL, ROW
 from fastssl.pipelines.store.groups import find_links
-from fastssl.pipelines.store.shards import CONTENT_ROW, EVALUATION_SPLITS, NO_LABEL, ROW, read_images
+from fastssl.pipelines.store.store import Store
 from fastssl.runtime.files import write_atomic
 
-# Training images are shrunk, since decoding whole camera files would starve the model.
-MAX_SIDE = 1024
-TRAINING = Conversion(MAX_SIDE, min_side=256)
-FORMS = {"training": TRAINING, "evaluation": Conversion()}
+SHORT_SIDE = 256  # training images are shrunk to it, since decoding whole camera files would starve the model
 EITHER = "either"  # the form of an image that is too small to be shrunk
 KEYS = np.dtype([("file", "<u8"), ("form", "<u8")])
 
@@ -38,8 +37,8 @@ class Pixels:
     links: np.ndarray  # pairs of digests that are one picture
     _keys: np.ndarray
 
-    def __init__(self, entry: Path, files: Files) -> None:
-        self.entry = entry
+    def __init__(self, entry: Path, files: Files, short_side: int) -> None:
+        self.entry, self.short_side = entry, short_side
         self._files = {name: _hash(name, status.st_size, status.st_mtime_ns) for name, status in files.items()}
         self._forget()
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # it can all be made again
@@ -59,14 +58,17 @@ class Pixels:
         found = self._find(source.items, scale)
         rejects, known = [], len(self.rows)
         self.entry.mkdir(exist_ok=True)
-        for form, conversion in FORMS.items():
+        for form, conversion in {
+            "training": Conversion(short_side=self.short_side),
+            "evaluation": Conversion(),
+        }.items():
             new = [i._replace(label=NO_LABEL) for i in source.items if i.name not in found and _form(i) == form]
             parts, left_out = convert(source, new, self.entry / uuid.uuid4().hex, conversion._replace(scale=scale))
             self._append(parts, form, scale)
             rejects += left_out
         if len(self.rows) == known:
             return found, rejects
-        links = find_links(self.content, self._read, new=np.arange(known, len(self.rows)))
+        links = find_links(self.content, Store(self.shards, self.rows).read_one, new=np.arange(known, len(self.rows)))
         self.links = np.concatenate([self.links, links])
         self._save()
         return self._find(source.items, scale), rejects
@@ -88,15 +90,14 @@ class Pixels:
         keys = []
         for part in parts:
             part.rows["shard"] = len(self.shards)
-            self.shards.append(part.path)
-            sides = np.maximum(part.rows["width"], part.rows["height"])
-            keys += [self._key(n, EITHER if side < MAX_SIDE else form, scale) for n, side in zip(part.names, sides)]
+            self.shards.append(cast(Path, part.path))
+            sides = np.minimum(part.rows["width"], part.rows["height"])
+            keys += [
+                self._key(n, EITHER if side < self.short_side else form, scale) for n, side in zip(part.names, sides)
+            ]
         self._keys = np.concatenate([self._keys, np.array(keys, KEYS)])
         self.rows = np.concatenate([self.rows, *(part.rows for part in parts)])
         self.content = np.concatenate([self.content, *(part.content for part in parts)])
-
-    def _read(self, row: int) -> bytes:
-        return read_images(self.shards, self.rows, np.array([row]))[row]
 
     def _forget(self) -> None:
         self.shards = []

@@ -1,84 +1,75 @@
-"""The packed format, and reading it by sample id."""
+"""A packed data set, on a disk or in a bucket."""
 
 import itertools
 import json
-import os
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fastssl.errors import UserError
-from fastssl.pipelines.copies import SIGNATURE_BYTES
 from fastssl.pipelines.depth import Scale
-from fastssl.runtime.console import Progress
-from fastssl.runtime.files import PathLike, read_json, sha256
-
-VERSION = 2
-MANIFEST, INDEX, PATHS, REJECTS = "manifest.json", "index.npy", "paths.jsonl", "rejects.jsonl"
-CONTENT = "content.npy"
-EVALUATION_SPLITS = ("val", "test")
-SPLITS = (*EVALUATION_SPLITS, "train", "unlabeled")  # in id order
-NO_LABEL = -1
-ROW = np.dtype(
-    [
-        ("shard", "<u4"),
-        ("offset", "<u8"),
-        ("size", "<u4"),
-        ("crc32", "<u4"),
-        ("label", "<i4"),
-        ("width", "<u4"),
-        ("height", "<u4"),
-    ]
+from fastssl.pipelines.store.blocks import Block, fetched
+from fastssl.pipelines.store.bucket import Bucket, Remote
+from fastssl.pipelines.store.format import (
+    CONTENT,
+    EVALUATION_SPLITS,
+    INDEX,
+    MANIFEST,
+    NO_LABEL,
+    PATHS,
+    REJECTS,
+    SPLITS,
+    is_packed,
 )
-CONTENT_ROW = np.dtype([("digest", "<u8"), ("group", "<u8"), ("signature", "u1", SIGNATURE_BYTES)])
+from fastssl.pipelines.store.manifest import read_manifest, shards_of
+from fastssl.pipelines.store.store import Shard, Store, has_checksum
+from fastssl.runtime.console import Progress
+from fastssl.runtime.files import PathLike, sha256
 
-
-def is_packed(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() and ((folder / INDEX).exists() or (folder / PATHS).exists())
-
-
-def read_images(shards: Sequence[Path], index: np.ndarray, ids: np.ndarray) -> dict[int, bytes]:
-    """One shard is open at a time, so any number of shards works."""
-    ids = np.unique(ids)
-    ids = ids[np.argsort(index["shard"][ids], kind="stable")]
-    images = {}
-    for shard, rows in itertools.groupby(zip(ids.tolist(), index[ids].tolist()), key=lambda row: row[1][0]):
-        path = shards[shard]
-        try:
-            with open(path, "rb", buffering=0) as file:
-                for sample, (_, offset, size, crc32, *_) in rows:
-                    file.seek(offset)
-                    images[sample] = file.read(size)
-                    if zlib.crc32(images[sample]) != crc32:
-                        raise UserError(f"{path} is damaged at byte {offset:,}. Restore it, or pack again.")
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}. Restore it, or pack again.") from error
-    return images
+__all__ = ["EVALUATION_SPLITS", "NO_LABEL", "SPLITS", "PackedData", "is_packed"]
 
 
 class PackedData:
-    """A packed folder. Sample ids are dense, and each split and each shard is a run of them."""
+    """Sample ids are dense, and each split and each shard is a run of them."""
 
-    def __init__(self, folder: PathLike) -> None:
-        self.folder = Path(folder)
-        manifest = read_json(self.folder / MANIFEST, VERSION)
-        self.shards = [self.folder / shard["path"] for shard in manifest["shards"]]
-        self._check(self.folder / INDEX, sha256=manifest["index_sha256"])
-        for path, shard in zip(self.shards, manifest["shards"]):
-            self._check(path, size=shard["bytes"])
-        index = np.asarray(np.load(self.folder / INDEX, mmap_mode="r"))
-        self._take(manifest, index, self._open_content(len(index)) if manifest["version"] > 1 else None)
+    def __init__(self, folder: PathLike | Remote, signed: Bucket | None = None) -> None:
+        """`signed` is the user's own client for the address at which a local index's shards lie."""
+        self.folder: Any = folder if isinstance(folder, Remote) else Path(folder)
+        self.blocks: dict[str, Block] = {}
+        self.manifest = manifest = read_manifest(self.folder)
+        if not {"shards", "index_sha256", "classes", "splits"} <= manifest.keys():
+            raise UserError(f"{self.folder / MANIFEST} is damaged or was not written by fastssl.")
+        shards = shards_of(manifest, self.folder, signed)
+        index = np.asarray(np.load(self._file(INDEX, check=True), mmap_mode="r"))
+        for shard, entry in zip(shards, manifest["shards"]):
+            if isinstance(shard, Path):
+                _check(shard, "size", shard.is_file() and shard.stat().st_size == entry["bytes"])
+        self._take(manifest, shards, index, self._open_content(len(index)) if manifest["version"] > 1 else None)
+
+    def _file(self, name: str, check: bool = False) -> Path:
+        """A local copy. One from a bucket is always checked."""
+        checksum = self.manifest.get(f"{name.partition('.')[0]}_sha256")
+        if isinstance(self.folder, Remote):
+            if name not in self.blocks:
+                self.blocks[name] = fetched(self.folder / name, str(checksum))
+            return self.blocks[name].path
+        path = self.folder / name
+        if check and checksum:
+            _check(path, "sha256", path.is_file() and sha256(path) == checksum)
+        return path
 
     def _open_content(self, count: int) -> np.ndarray:
         try:
-            return np.asarray(np.load(self.folder / CONTENT, mmap_mode="r")).reshape(count)
+            return np.asarray(np.load(self._file(CONTENT), mmap_mode="r")).reshape(count)
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f"{self.folder / CONTENT} is damaged or missing. Restore it, or pack again.") from error
 
-    def _take(self, manifest: dict[str, Any], index: np.ndarray, content: np.ndarray | None) -> None:
+    def _take(
+        self, manifest: dict[str, Any], shards: Sequence[Shard], index: np.ndarray, content: np.ndarray | None
+    ) -> None:
+        self.shards, self.store = shards, Store(shards, index)
         self.manifest, self._whole_index, self._content = manifest, index, content
         self.classes: list[str] = manifest["classes"]
         self.scale: Scale = manifest.get("scale", {})
@@ -138,41 +129,33 @@ class PackedData:
 
     def paths(self) -> Iterator[str]:
         """Each image's name in its source, in id order."""
-        with (self.folder / PATHS).open("rb") as file:
+        with self._file(PATHS).open("rb") as file:
             chunks = (json.loads(b"[" + b",".join(lines) + b"]") for lines in iter(lambda: file.readlines(2**20), []))
             yield from itertools.islice(itertools.chain.from_iterable(chunks), len(self.index))
 
     def rejects(self) -> list[dict[str, str]]:
-        return [json.loads(line) for line in (self.folder / REJECTS).read_bytes().splitlines()]
+        file = self.folder / REJECTS
+        lines = bytes(file.read()) if isinstance(file, Remote) else file.read_bytes()
+        return [json.loads(line) for line in lines.splitlines()]
 
     def read(self, ids: np.ndarray) -> dict[int, bytes]:
         """Encoded images by id."""
-        return read_images(self.shards, self.index, ids)
+        return self.store.read(ids)
 
     def read_one(self, sample: int) -> bytes:
-        return self.read(np.array([sample]))[sample]
-
-    def warm(self, shards: Iterable[int]) -> None:
-        """Have the system read whole shards into its cache, in order, as disks like."""
-        piece = 2**21  # Linux cuts longer requests short
-        for shard in shards if hasattr(os, "posix_fadvise") else ():
-            with open(self.shards[shard], "rb", buffering=0) as file:
-                for offset in range(0, os.fstat(file.fileno()).st_size, piece):
-                    os.posix_fadvise(file.fileno(), offset, piece, os.POSIX_FADV_WILLNEED)
+        return self.store.read_one(sample)
 
     def verify(self) -> None:
-        self._check(self.folder / PATHS, sha256=self.manifest["paths_sha256"])
-        if "content_sha256" in self.manifest:
-            self._check(self.folder / CONTENT, sha256=self.manifest["content_sha256"])
+        for name in (PATHS, CONTENT) if self._content is not None else (PATHS,):
+            self._file(name, check=True)
         with Progress("Verifying", len(self.index)) as progress:
-            for path, shard in zip(self.shards, self.manifest["shards"]):
-                self._check(path, sha256=shard["sha256"])
-                progress.advance(shard["samples"])
+            for shard, entry in zip(self.shards, self.manifest["shards"]):
+                _check(shard, "sha256", has_checksum(shard, entry["sha256"]))
+                progress.advance(entry["samples"])
 
-    @staticmethod
-    def _check(path: Path, **expected: Any) -> None:
-        if not path.is_file():
-            raise UserError(f"{path} is missing. Restore it, or pack again.")
-        for name, value in expected.items():
-            if value != (path.stat().st_size if name == "size" else sha256(path)):
-                raise UserError(f"{path} is damaged: its {name} is not the manifest's. Restore it, or pack again.")
+
+def _check(file: Shard, fact: str, is_right: bool) -> None:
+    if isinstance(file, Path) and not file.is_file():
+        raise UserError(f"{file} is missing. Restore it, or pack again.")
+    if not is_right:
+        raise UserError(f"{file} is damaged: its {fact} is not the manifest's. Restore it, or pack again.")

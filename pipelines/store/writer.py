@@ -6,7 +6,7 @@ import json
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -14,10 +14,10 @@ from fastssl.errors import UserError
 from fastssl.pipelines.depth import PNG_START, Scale, scale_for
 from fastssl.pipelines.images import Conversion
 from fastssl.pipelines.sources.source import Item, Reject, Source
-from fastssl.pipelines.store import shards
 from fastssl.pipelines.store.converter import Part, ShardWriter, convert, measure
+from fastssl.pipelines.store.format import CONTENT, EVALUATION_SPLITS, INDEX, MANIFEST, PATHS, REJECTS, SPLITS, VERSION
 from fastssl.pipelines.store.groups import copies_of_evaluation, find_links, group_keys
-from fastssl.pipelines.store.shards import EVALUATION_SPLITS, SPLITS, read_images
+from fastssl.pipelines.store.store import Shard, Store, size_of
 from fastssl.runtime.files import sha256, write_atomic, write_json, writing
 
 
@@ -52,18 +52,18 @@ def write(source: Source, folder: Path, rules: Rules) -> None:
         rejects += left_out
     parts = [part for parts in by_split.values() for part in parts] + ([] if rules.as_version_1 else copies)
     index = _index(parts)
-    _save_array(folder / shards.INDEX, index)
-    _save_array(folder / shards.CONTENT, np.concatenate([part.content for part in parts]))
-    write_atomic(folder / shards.PATHS, "".join("".join(f"{json.dumps(n)}\n" for n in part.names) for part in parts))
-    write_atomic(folder / shards.REJECTS, "".join(json.dumps(reject._asdict()) + "\n" for reject in sorted(rejects)))
+    _save_array(folder / INDEX, index)
+    _save_array(folder / CONTENT, np.concatenate([part.content for part in parts]))
+    write_atomic(folder / PATHS, "".join("".join(f"{json.dumps(n)}\n" for n in part.names) for part in parts))
+    write_atomic(folder / REJECTS, "".join(json.dumps(reject._asdict()) + "\n" for reject in sorted(rejects)))
     counts = {split: sum(len(part.rows) for part in parts) for split, parts in by_split.items()}
     manifest = describe(source, counts, index, scale) | {
-        "index_sha256": sha256(folder / shards.INDEX),
-        "content_sha256": sha256(folder / shards.CONTENT),
-        "paths_sha256": sha256(folder / shards.PATHS),
+        "index_sha256": sha256(folder / INDEX),
+        "content_sha256": sha256(folder / CONTENT),
+        "paths_sha256": sha256(folder / PATHS),
         "shards": [_entry(part, folder) for part in parts],
     }
-    write_json(folder / shards.MANIFEST, manifest)
+    write_json(folder / MANIFEST, manifest)
 
 
 def shuffled(source: Source, split: str, as_version_1: bool = False) -> list[Item]:
@@ -89,7 +89,7 @@ def describe(source: Source, counts: dict[str, int], index: np.ndarray, scale: S
     content = hashlib.sha256(json.dumps([source.classes, splits]).encode())
     content.update(index["crc32"].tobytes() + index["label"].tobytes())
     return {
-        "version": shards.VERSION,
+        "version": VERSION,
         "source": source.origin,
         "classes": source.classes,
         "splits": splits,
@@ -111,8 +111,7 @@ def _by_part(values: np.ndarray, parts: list[Part]) -> list[np.ndarray]:
 
 def _find_groups(parts: list[Part]) -> None:
     index, content = _index(parts), np.concatenate([part.content for part in parts])
-    paths = [part.path for part in parts]
-    links = find_links(content, lambda row: read_images(paths, index, np.array([row]))[row])
+    links = find_links(content, Store([part.path for part in parts], index).read_one)
     for part, groups in zip(parts, _by_part(group_keys(content["digest"], links), parts)):
         part.content["group"] = groups
 
@@ -131,7 +130,7 @@ def _set_copies_aside(by_split: dict[str, list[Part]], folder: Path) -> tuple[li
                 after.append(part)
                 continue
             aside, rest = part.only(marked), part.only(~marked)
-            if part.path.parent == folder:
+            if _is_ours(part.path, folder):
                 aside = _rewritten(aside, folder / f"copies-{len(copies):06d}.tar")
                 rest = _rewritten(rest, part.path)
             copies.append(aside)
@@ -146,7 +145,7 @@ def _rewritten(part: Part, target: Path) -> Part:
     rows["shard"] = 0
     with writing(target):
         with closing(ShardWriter(partial, target.stem)) as shard:
-            for row, data in read_images([part.path], rows, np.arange(len(rows))).items():
+            for row, data in sorted(Store([part.path], rows).read(np.arange(len(rows))).items()):
                 extension = "png" if data.startswith(PNG_START) else "jpg"
                 rows["offset"][row] = shard.add(data, extension, int(rows["label"][row]))
         target.unlink(missing_ok=True)
@@ -156,9 +155,13 @@ def _rewritten(part: Part, target: Path) -> Part:
     return part._replace(path=target, sha256=sha256(target), rows=rows)
 
 
+def _is_ours(shard: Shard, folder: Path) -> TypeGuard[Path]:
+    return isinstance(shard, Path) and shard.parent == folder
+
+
 def _entry(part: Part, folder: Path) -> dict[str, Any]:
-    path = part.path.name if part.path.parent == folder else str(part.path)
-    return {"path": path, "samples": len(part.rows), "bytes": part.path.stat().st_size, "sha256": part.sha256}
+    path = part.path.name if _is_ours(part.path, folder) else str(part.path)
+    return {"path": path, "samples": len(part.rows), "bytes": size_of(part.path), "sha256": part.sha256}
 
 
 def _save_array(path: Path, array: np.ndarray) -> None:

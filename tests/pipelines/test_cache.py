@@ -60,7 +60,7 @@ def test_only_training_images_are_shrunk_and_a_brighter_frame_rescales_the_other
     (root := tmp_path / "src/train/a").mkdir(parents=True)
     Image.new("I;16", (1100, 550), 1000).save(root / "dim.png")
     data = open_data(tmp_path / "src")
-    assert data.sizes(data.pool).tolist() == [[1024, 512]] and data.scale == {"integer": [0, 1023]}
+    assert data.sizes(data.pool).tolist() == [[512, 256]] and data.scale == {"integer": [0, 1023]}
     dim = data.read_one(0)
     Image.new("I;16", (8, 8), 60000).save(root / "bright.png")
     data = open_data(tmp_path / "src")

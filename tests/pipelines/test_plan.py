@@ -80,4 +80,14 @@ def test_the_windowed_order_reads_a_few_shards_at_a_time(seed):
     shards = np.searchsorted(starts, ids[: order.size], "right") - 1
     for position, shard in enumerate(shards):
         assert len(set(shards[: position + 1]) & set(shards[position:])) <= 3
-        assert shard in order.shards_from(position)[:3]
+        assert shard in next(order.windows(position, position)).shards
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_lanes_share_out_each_pass_and_few_shards(seed):
+    starts = np.append(0, np.cumsum(np.random.default_rng(seed).integers(1, 30, 17)))
+    lanes = [WindowedOrder(starts, 2, seed, 1, lane, 3) for lane in range(3)]
+    for epoch in range(3):
+        ids = [lane.at(epoch * lane.size + np.arange(lane.size)) for lane in lanes]
+        assert sorted(np.concatenate(ids)) == list(range(starts[-1]))
+        assert sum(len(set(np.searchsorted(starts, own, "right"))) for own in ids) <= 17 + 2

@@ -7,7 +7,8 @@ import signal
 import numpy as np
 import pytest
 import webdataset
-from support import Job, contents, write_folder
+from PIL import Image
+from support import CLASSES, Job, contents, write_folder
 
 import fastssl
 from fastssl.pipelines.store import converter
@@ -95,3 +96,15 @@ def test_inspect_names_a_damaged_file(packed, tmp_path, refused, name):
     with (shutil.copytree(packed, tmp_path / "copy") / name).open("r+b") as file:
         file.write(b"?")
     assert f"{name} is damaged" in refused("inspect", tmp_path / "copy")
+
+
+@pytest.mark.parametrize("size", [(500, 375), (333, 500), (1001, 257), (200, 900)])
+def test_the_short_side_is_exact_and_evaluation_images_stay_whole(tmp_path, size):
+    root = write_folder(tmp_path / "photos", {"train": 2, "val": 2}, CLASSES[:2], size, "jpg")
+    (turned := Image.Exif())[0x0112] = 6
+    Image.new("RGB", size).save(root / "train/down/turned.jpg", exif=turned)
+    for data in (fastssl.pack(root, tmp_path / "out", short_side=256, keep_duplicates=True), open_data(root)):
+        sizes = np.sort(data.sizes(data.ids("train")))
+        assert set(sizes[:, 0]) == {min(256, *size)}
+        assert sizes[:, 1] / sizes[:, 0] == pytest.approx(max(size) / min(size), rel=0.005)
+        assert data.sizes(data.ids("val")).tolist() == [list(size)] * 2

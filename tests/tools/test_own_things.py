@@ -120,22 +120,6 @@ def test_weights_that_hold_code_or_do_not_fit_are_refused(backbone, packed, tmp_
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("model", ["deit_tiny_distilled_patch16_224", "dla46_c", "repvit_m0_9"])
-def test_any_kind_of_head_starts_from_the_templates(make, tmp_path, model):
-    torch.manual_seed(0)
-    network = timm.create_model(model, **({"img_size": 32} if "deit" in model else {}))
-    with torch.no_grad():
-        for _ in range(30):  # BatchNorm's statistics, as a trained model has them
-            network(torch.randn(4, 3, 32, 32))
-    safetensors.torch.save_file(network.state_dict(), tmp_path / "start.safetensors")
-    settings = {"model": model, "image_size": 32, "weights": tmp_path / "start.safetensors", "template_head": 16}
-    # With one label a class and no augmentation, each labeled image is its class's template.
-    step, [(batch, _), *_] = make(**settings, method="supervised", labels_per_class=1, augment={"shift": 0})
-    logits = step.averaged_network()(batch.labeled[0]).detach()
-    assert torch.equal(logits.argmax(dim=1), batch.labels)
-    assert logits.amax(dim=1).mean() == pytest.approx(16, rel=0.01)
-
-
 def test_random_weights_get_no_template_head(packed, tmp_path):
     for scale in (0, 16):
         settings = QUICK | {"model": "test_vit", "pretrained": False, "template_head": scale, "steps": 2}

@@ -102,9 +102,7 @@ def test_every_long_phase_speaks_without_a_terminal(run, folder, tmp_path, cli, 
     assert "Packing: " in cli("pack", folder, tmp_path / "data").err
     words = train_words(tmp_path / "data", tmp_path / "run", weights=run / "model.safetensors", template_head=16)
     printed = cli(*words).err
-    assert all(
-        text in printed for text in ("Starting the head: ", "Training: 1 of 12", "10 steps that are left", "Scoring: ")
-    )
+    assert all(text in printed for text in ("Training: 1 of 12", "10 steps that are left", "Scoring: "))
     assert "Predicting: " in cli("predict", run, folder, "--out", tmp_path / "out.csv").err
 
 

@@ -14,6 +14,7 @@ from fastssl.pipelines.store.packing import NAMED_REJECTS, open_data
 from fastssl.pipelines.store.shards import SPLITS
 from fastssl.runtime.console import say, table
 from fastssl.runtime.files import PathLike, write_atomic
+from fastssl.runtime.urls import is_url, shown
 
 if TYPE_CHECKING:  # counting needs no torch
     from fastssl.batch import View
@@ -34,7 +35,7 @@ def inspect(location: PathLike, **labeling: Any) -> dict[str, Any]:
             splits[split] = {"images": len(ids), "unlabeled": unlabeled, "per_class": dict(zip(data.classes, counts))}
     trained = [count for count in splits.get("train", {}).get("per_class", {}).values() if count]
     return {
-        "folder": str(data.folder),
+        "folder": shown(location) if is_url(location) else str(data.folder),
         "version": data.manifest["version"],
         "classes": data.classes,
         "splits": splits,
@@ -44,7 +45,7 @@ def inspect(location: PathLike, **labeling: Any) -> dict[str, Any]:
         },
         "scale": data.scale,
         "shards": len(data.shards),
-        "bytes": sum(path.stat().st_size for path in set(data.shards)),
+        "bytes": data.store.size(),
         "rejects": data.rejects(),
     }
 

@@ -68,7 +68,7 @@ def pack(folder: Path) -> None:
     manifest["version"] = 1  # which needs no content.npy
     manifest["splits"]["train"]["count"] *= 10
     for shard, path in zip(manifest["shards"], data.shards):
-        shard["path"] = str(path.resolve())
+        shard["path"] = os.path.abspath(str(path))
     write_json(tenfold / "manifest.json", manifest)
 
 

@@ -42,7 +42,9 @@ def run(setup: Setup, part: str, seconds: float, workers: int, trace: str | None
         if part in BASELINES:
             return measure(*BASELINES[part](setup, workers), device, seconds) | {"workers": workers}
         if part == "pairs":
-            return measure(lambda _: None, _endless(_filled(setup), 0, Views((), ("weak", "strong"))), device, seconds)
+            return measure(
+                lambda _: None, _endless(_filled(setup), 0, Stage(0, Views((), ("weak", "strong")))), device, seconds
+            )
         with own_accelerator(setup.machine) as accelerator:
             return _time_ours(setup, build_step(setup, accelerator), part, seconds, trace)
 
@@ -50,7 +52,7 @@ def run(setup: Setup, part: str, seconds: float, workers: int, trace: str | None
 def _time_ours(setup: Setup, step: TrainStep, part: str, seconds: float, trace: str | None) -> dict[str, Any]:
     # From the middle of the run, where every part of a method is at work.
     middle, device, checked = setup.settings.steps // 2, setup.machine.device, CheckedStep(step)
-    batches = _endless(_filled(setup), middle, step.method.stage(middle).views)
+    batches = _endless(_filled(setup), middle, step.stage(middle))
     if part == "pipeline":
         return measure(lambda _: None, batches, device, seconds)
     if part == "model":
@@ -78,10 +80,10 @@ def _filled(setup: Setup) -> Loader:
     return loader
 
 
-def _endless(loader: Loader, start: int, views: Views) -> Iterator[Any]:
+def _endless(loader: Loader, start: int, stage: Stage) -> Iterator[Any]:
     """Of one shape."""
     while True:
-        yield from loader(start, Stage(loader.phase_end(start), views))
+        yield from loader(start, stage._replace(until=loader.phase_end(start), recruits=None))
 
 
 def _peak_flops(machine: Machine) -> float:

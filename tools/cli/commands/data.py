@@ -19,18 +19,20 @@ def pack_options(add: Add) -> None:
     add(
         "src",
         metavar="SRC",
-        help="a folder, a zip, shards such as 'train-{000..099}.tar', parquet, or torchvision:NAME",
+        help="a folder, a zip, shards such as 'train-{000..099}.tar', parquet, a URL of one, or torchvision:NAME",
     )
-    add("out", metavar="OUT", help="a new folder")
+    add("out", metavar="OUT", help="a new folder, or a new prefix in a bucket")
     add_labeling(add)
     add("--max-side", type=int, metavar="N", help="shrink images whose longer side is over N pixels")
+    add("--short-side", type=int, metavar="N", help="shrink training images whose shorter side is over N pixels")
     add("--keep-duplicates", action="store_true", help="keep training images that are copies of val or test images")
     add("--root", metavar="DIR", help="where torchvision keeps its downloads")
 
 
 def run_pack(a: Arguments) -> None:
     """Convert images to webdataset shards."""
-    fastssl.pack(a.src, a.out, max_side=a.max_side, keep_duplicates=a.keep_duplicates, root=a.root, **labeling(a))
+    options = {key: getattr(a, key) for key in ("max_side", "short_side", "keep_duplicates", "root")}
+    fastssl.pack(a.src, a.out, **options, **labeling(a))
 
 
 def inspect_options(add: Add) -> None:
