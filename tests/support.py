@@ -88,9 +88,9 @@ def _command(words, environment, log):
 
 
 class Job:
-    """The command, in one process or as several ranks over gloo."""
+    """The command, in one process or as several ranks over gloo. `each` holds each rank's own variables."""
 
-    def __init__(self, words, logs, ranks=1, variables=()):
+    def __init__(self, words, logs, ranks=1, variables=(), each=None):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -101,6 +101,7 @@ class Job:
             if ranks > 1:
                 environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
                 environment |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            environment |= each[rank] if each else {}
             arguments = (list(map(str, words)), {key: str(value) for key, value in environment.items()}, log)
             self.processes.append(_processes.Process(target=_command, args=arguments))
             self.processes[-1].start()

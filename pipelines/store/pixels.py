@@ -3,12 +3,13 @@
 import hashlib
 import io
 import json
+import math
 import os
 import uuid
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
 import numpy as np
 
@@ -22,10 +23,17 @@ from fastssl.pipelines.store.format import CONTENT_ROW, EVALUATION_SPLITS, NO_LA
 from fastssl.pipelines.store.groups import find_links
 from fastssl.pipelines.store.store import Store
 from fastssl.runtime.files import write_atomic
+from fastssl.settings import ImageSize, Sides
 
 SHORT_SIDE = 256  # training images are shrunk to it, since decoding whole camera files would starve the model
 EITHER = "either"  # the form of an image that is too small to be shrunk
 KEYS = np.dtype([("file", "<u8"), ("form", "<u8")])
+
+
+def short_side_for(image_size: ImageSize | Literal["auto"]) -> int:
+    """Doubled until it covers the view, so that runs at like sizes share their pixels."""
+    longest = 0 if image_size == "auto" else max(Sides.of(image_size))
+    return SHORT_SIDE << (max(1, math.ceil(longest / SHORT_SIDE)) - 1).bit_length()
 
 
 class Pixels:

@@ -165,7 +165,7 @@ def test_a_file_that_we_cannot_read_is_called_what_it_is():
 
 
 def test_a_panorama_keeps_its_height():
-    stored = standardise(encoded(SCENE.resize((6400, 100))), Conversion(1024, min_side=50))
+    stored = standardise(encoded(SCENE.resize((6400, 100))), Conversion(short_side=50))
     assert (stored.width, stored.height) == (3200, 50)
 
 
