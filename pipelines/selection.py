@@ -49,18 +49,22 @@ class Selection:
         return hashlib.sha256(self.pool[self.labeled].tobytes() + self.evaluation.tobytes()).hexdigest()
 
 
-def select(data: PackedData, config: SelectionConfig, as_version_1: bool = False) -> Selection:
-    """`data` is left with the run's classes: the known ones, or numbered clusters.
+def select(
+    data: PackedData, config: SelectionConfig, as_version_1: bool = False, taught: list[str] | None = None
+) -> Selection:
+    """`data` is left with the run's classes: the known ones, numbered clusters, or those that it is `taught`.
 
-    A run that began on data of version 1 keeps the holdout that its seed drew.
+    A run that is taught is given no label, and the data's only score it. One that began on data of version 1 keeps
+    the holdout that its seed drew.
     """
     pool = data.pool
+    if taught is not None:
+        numbers = {name: number for number, name in enumerate(taught)}
+        return _without_labels(data, taught, [numbers.get(name, NO_LABEL) for name in data.classes])
     if config.clusters:
         if len(pool) < config.clusters:
             raise UserError(f"{data.manifest['source']} has {len(pool)} images to train on. Set fewer clusters.")
-        _relabel(data, [str(number) for number in range(config.clusters)], np.full(len(data.index), NO_LABEL))
-        nothing = pool[:0]
-        return Selection(pool, nothing, nothing, data.labels[pool], nothing, None, nothing)
+        return _without_labels(data, list(map(str, range(config.clusters))), [NO_LABEL] * len(data.classes))
     known = pool[data.labels[pool] != NO_LABEL]
     if len(data.classes) < 2 or not len(known):
         raise UserError(
@@ -113,6 +117,15 @@ def select(data: PackedData, config: SelectionConfig, as_version_1: bool = False
     labels = hidden[labeled].astype(np.int64)
     hidden[labeled] = NO_LABEL
     return Selection(pool, labeled, labels, hidden, evaluation, split if len(evaluation) else None, outliers)
+
+
+def _without_labels(data: PackedData, classes: list[str], numbers: list[int]) -> Selection:
+    """`numbers` holds the place of each of the data's classes among these, or none."""
+    _relabel(data, classes, np.array([*numbers, NO_LABEL])[data.labels])
+    pool, nothing = data.pool, data.pool[:0]
+    scored = {split: data.ids(split)[data.labels[data.ids(split)] != NO_LABEL] for split in EVALUATION_SPLITS}
+    split = next((split for split, ids in scored.items() if len(ids)), None)
+    return Selection(pool, nothing, nothing, data.labels[pool], scored[split] if split else nothing, split, nothing)
 
 
 def _relabel(data: PackedData, classes: list[str], labels: np.ndarray) -> None:

@@ -74,7 +74,7 @@ class ReMixMatch(Method):
 
     config: Config
     views = Views(unlabeled=("strong", "strong", "weak"))
-    defaults = {"unlabeled_ratio": 1}
+    defaults = {"unlabeled_ratio": 1, "augment.policy": "ctaugment"}
 
     def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__(task, config)

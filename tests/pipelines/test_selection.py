@@ -15,7 +15,10 @@ def choose(tmp_path_factory):
     root = tmp_path_factory.mktemp("balanced")
     write_folder(root / "src", {"train": 3 * 45, "test": 12, "unlabeled": 5}, classes=["1", "2", "3"])
     folder = fastssl.pack(root / "src", root / "packed").folder
-    return lambda **settings: (data := PackedData(folder), select(data, SelectionConfig(**settings)))
+    return lambda taught=None, **given: (
+        data := PackedData(folder),
+        select(data, SelectionConfig(**given), False, taught),
+    )
 
 
 @pytest.mark.parametrize(("imbalance", "hidden"), [(4, [36, 18, 9]), (1 / 9, [4, 12, 36]), (1, [36, 36, 36])])
@@ -34,6 +37,12 @@ def test_other_classes_stay_in_the_pool_and_leave_the_scores(choose):
     assert whole.labels[chosen.outliers].tolist() == [1] * 4
     assert ((chosen.hidden == 2) == (whole.labels[chosen.pool] == 1)).all()
     assert choose(known_classes=2)[0].classes == ["1", "2"]
+
+
+def test_a_run_that_is_taught_is_scored_on_the_classes_that_it_shares_with_the_data(choose):
+    data, chosen = choose(taught=["3", "other"])
+    assert data.classes == ["3", "other"] and not len(chosen.labeled)
+    assert choose()[0].labels[chosen.evaluation].tolist() == [2] * 4 and not data.labels[chosen.evaluation].any()
 
 
 @pytest.mark.parametrize(

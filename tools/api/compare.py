@@ -51,9 +51,11 @@ def compare(
         resolve(recipe, variants[label])  # a mistake in the last must not wait for the first to train
     setup = set_up(recipe, data, variants["supervised"])
     if not setup.selection.split:
-        raise UserError(f"{data} has no evaluation split to compare on. Add val/ or test/, or set holdout=0.2.")
+        raise UserError(
+            f"{setup.data.manifest['source']} has no evaluation split to compare on. Add val/ or test/, or set holdout=0.2."
+        )
     if test and not len(setup.data.ids("test")):
-        raise UserError(f"{data} has no test split. Add test/, or leave out --test.")
+        raise UserError(f"{setup.data.manifest['source']} has no test split. Add test/, or leave out --test.")
 
     rows, metrics = [], {}
     for label, variant in variants.items():
