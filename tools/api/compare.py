@@ -18,6 +18,7 @@ from fastssl.runs.folder import Run
 from fastssl.runs.metrics import Record, read_records
 from fastssl.runtime.console import duration, table
 from fastssl.runtime.files import PathLike, refuse_to_overwrite, write_atomic, write_json
+from fastssl.runtime.urls import shown
 from fastssl.settings import parse_settings
 from fastssl.tools.api.evaluate import evaluate
 from fastssl.tools.api.load import load
@@ -51,11 +52,9 @@ def compare(
         resolve(recipe, variants[label])  # a mistake in the last must not wait for the first to train
     setup = set_up(recipe, data, variants["supervised"])
     if not setup.selection.split:
-        raise UserError(
-            f"{setup.data.manifest['source']} has no evaluation split to compare on. Add val/ or test/, or set holdout=0.2."
-        )
+        raise UserError(f"{shown(data)} has no evaluation split to compare on. Add val/ or test/, or set holdout=0.2.")
     if test and not len(setup.data.ids("test")):
-        raise UserError(f"{setup.data.manifest['source']} has no test split. Add test/, or leave out --test.")
+        raise UserError(f"{shown(data)} has no test split. Add test/, or leave out --test.")
 
     rows, metrics = [], {}
     for label, variant in variants.items():
