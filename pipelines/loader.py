@@ -1,7 +1,7 @@
 """From (seed, step) to a batch on the device."""
 
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, NamedTuple
@@ -133,6 +133,11 @@ class Loader:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def __call__(self, start: int, stage: Stage) -> Generator[tuple[Batch, Tensor], None, None]:
+        with closing(self.chunks(start, stage)) as chunks:
+            yield from self._rendered(_with_levels(chunks, stage) if stage.bin_weights else chunks)
+
+    def chunks(self, start: int, stage: Stage) -> Generator[Chunk, None, None]:
+        """All the host's work but decoding."""
         labeled = np.stack([self.selection.labeled, self.selection.labels], axis=1)
         if stage.recruits is not None:
             labeled = np.vstack([labeled, stage.recruits.numpy()])
@@ -142,7 +147,8 @@ class Loader:
         threads = self.config.read_threads
         chunks = prefetched(lambda span: self._fetch(span, stage, labeled), self._spans(start, stage), threads, threads)
         try:
-            yield from self._rendered(_with_levels(chunks, stage) if stage.bin_weights else chunks)
+            for chunk in chunks:  # noqa: UP028, since `yield from` would wait for the readers before the store rests
+                yield chunk
         finally:
             self.data.store.rest()
 

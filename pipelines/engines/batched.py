@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import imagecodecs
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.io import ImageReadMode, decode_image, decode_jpeg
+from torchvision.io import ImageReadMode, decode_jpeg
 
+from fastssl.pipelines.depth import PNG_START
 from fastssl.pipelines.engines import ops
 from fastssl.pipelines.engines.base import DECODED_PIXELS, Engine, source_pixels, split_by_pixels
 from fastssl.pipelines.operations import CUTOUT_FILL, FIRST_WARP, OPS, affine, posterize_mask
@@ -17,6 +19,7 @@ from fastssl.runtime.hardware import host_threads, to_device
 
 THREADED_PIXELS = 2**14  # decoding frees the interpreter, so images of more than this gain from threads
 GROUP_PIXELS = 2**20  # a thread's share of the work
+CACHED_PIXELS = 2**16  # so many, as floats, stay in a core's cache from one pass to the next
 JPEG_START = b"\xff\xd8"
 
 
@@ -39,7 +42,7 @@ class TorchEngine(Engine):
         return [self.finish(one, plan) for one, plan in zip(crops, plans)]
 
     def cut(self, encoded: Sequence[bytes], crops: Sequence[Crop], nvjpeg: bool = False) -> list[Tensor]:
-        """Decode each image once. For each crop, (n, 3, height, width) channels-last bytes on the device."""
+        """Decode each image once. For each crop, (n, 3, height, width) bytes on the device."""
         pixels = source_pixels(crops)
         boxes = [list(zip(*(part.tolist() for part in crop))) for crop in crops]
         threads = self._threads if not nvjpeg and pixels.mean() > THREADED_PIXELS else 1
@@ -57,7 +60,7 @@ class TorchEngine(Engine):
         finally:
             if threads > 1:
                 torch.set_num_threads(own_threads)
-        return [to_device(torch.stack(view), self.device).permute(0, 3, 1, 2) for view in zip(*done)]
+        return [to_device(_stacked(view), self.device) for view in zip(*done)]
 
     def finish(self, crops: Tensor, plan: Plan) -> Tensor:
         """All that follows the crop. `crops` is not changed."""
@@ -74,7 +77,6 @@ class TorchEngine(Engine):
         ]
 
     def _crop(self, image: Tensor, region: list[int], scaled: list[int], corner: list[int]) -> Tensor:
-        """(height, width, 3) bytes, as the decoders lay them out."""
         (left, top, right, bottom), (width, height), (x, y) = region, scaled, corner
         sides = self.policy.sides
         if not image.shape[1:] == (height, width) == (bottom - top, right - left):
@@ -83,7 +85,7 @@ class TorchEngine(Engine):
             image = F.interpolate(kept, (height, width), mode=self.policy.augment.interpolation, antialias=True)[0]
         if (height, width) != sides:
             image = image[:, y : y + sides.height, x : x + sides.width]
-        return (image.round().clamp_(0, 255).byte() if image.is_floating_point() else image).permute(1, 2, 0)
+        return image.round().clamp_(0, 255).byte() if image.is_floating_point() else image
 
     def _augment(self, crops: Tensor, plan: Plan) -> Tensor:
         if plan.shift is not None:
@@ -95,7 +97,7 @@ class TorchEngine(Engine):
         else:
             return crops
         for slot in range(plan.ops.shape[1]):
-            self._apply(images, plan.ops[:, slot], plan.magnitudes[:, slot], plan.boxes[:, slot])
+            images = self._apply(images, plan.ops[:, slot], plan.magnitudes[:, slot], plan.boxes[:, slot])
         return images if plan.cutout is None else self._erase(images, plan.cutout)
 
     def _shifted(self, crops: Tensor, plan: Plan) -> Tensor:
@@ -122,18 +124,18 @@ class TorchEngine(Engine):
         x, y = inside[:, 0, : images.shape[3]], inside[:, 1, : images.shape[2]]
         return images.bitwise_xor_((images ^ self._fill).bitwise_and_(y[:, None, :, None] & x[:, None, None, :]))
 
-    def _apply(self, images: Tensor, drawn: np.ndarray, magnitudes: np.ndarray, boxes: np.ndarray) -> None:
-        """The plan is on the host, so grouping the rows never waits for the device."""
+    def _apply(self, images: Tensor, drawn: np.ndarray, magnitudes: np.ndarray, boxes: np.ndarray) -> Tensor:
+        """The rows are sorted by op and back. The plan is on the host, so that never waits for the device."""
         groups = np.minimum(drawn, FIRST_WARP)
         order = np.argsort(groups, kind="stable")
         ends = np.bincount(groups, minlength=FIRST_WARP + 1).cumsum().tolist()
         levels = np.where(drawn == OPS.index("posterize"), posterize_mask(magnitudes), magnitudes).astype(np.float32)
-        sent_order, sent_levels = self._send(order), self._send(levels[order, None, None, None])
+        there, back = self._send(np.stack([order, order.argsort()]))
+        images, sent_levels = images.index_select(0, there), self._send(levels[order, None, None, None])
         for name, start, end in zip(OPS[1:], ends, ends[1:]):
             if start == end:
                 continue
-            rows, sent_rows, level = order[start:end], sent_order[start:end], sent_levels[start:end]
-            chosen = images.index_select(0, sent_rows)
+            rows, chosen, level = order[start:end], images[start:end], sent_levels[start:end]
             if name in ops.FILTERS:
                 filtered = ops.FILTERS[name](chosen)
                 chosen = filtered if (levels[rows] == 1).all() else ops.blend(chosen, filtered, level)
@@ -143,20 +145,39 @@ class TorchEngine(Engine):
                 chosen = self._erase(chosen, boxes[rows])
             else:
                 chosen = ops.warp(chosen, self._send(affine(drawn[rows], magnitudes[rows], *self.policy.extent)))
-            images.index_copy_(0, sent_rows, chosen)
+            images[start:end] = chosen
+        return images.index_select(0, back)
 
     def _normalise(self, images: Tensor) -> Tensor:
-        pixels = images.permute(0, 2, 3, 1)
-        # Stacking the planes is faster than a copy that permutes them.
-        lines = (pixels if pixels.is_contiguous() else torch.stack(images.unbind(1), dim=3)).flatten(2).float()
-        return lines.mul_(self._scale).add_(self._offset).unflatten(2, (-1, 3)).permute(0, 3, 1, 2)
+        count, _, height, width = images.shape
+        views = torch.empty(count, height, 3 * width, device=self.device)
+        at_once = max(1, CACHED_PIXELS // (height * width)) if images.is_cpu else count
+        for part, lines in zip(images.split(at_once), views.split(at_once)):
+            pixels = part.permute(0, 2, 3, 1)
+            if not pixels.is_contiguous():  # stacking the planes is faster than a copy that permutes them
+                pixels = torch.stack(part.unbind(1), dim=3)
+            lines.copy_(pixels.flatten(2)).mul_(self._scale).add_(self._offset)
+        return views.unflatten(2, (-1, 3)).permute(0, 3, 1, 2)
 
     def _send(self, array: np.ndarray) -> Tensor:
         return to_device(torch.from_numpy(array), self.device)
 
 
+def _stacked(crops: Sequence[Tensor]) -> Tensor:
+    """In the layout that most of them have: a decoder interleaves the colours, and resizing gives planes."""
+    if 2 * sum(crop.stride(0) == 1 for crop in crops) <= len(crops):
+        return torch.stack(list(crops))
+    return torch.stack([crop.permute(1, 2, 0) for crop in crops]).permute(0, 3, 1, 2)
+
+
 def _decode_on_host(encoded: list[bytes]) -> list[Tensor]:
-    return [decode_image(_as_tensor(data), ImageReadMode.RGB) for data in encoded]
+    return [torch.from_numpy(np.atleast_3d(_decode(data))).permute(2, 0, 1).expand(3, -1, -1) for data in encoded]
+
+
+def _decode(data: bytes) -> np.ndarray:
+    if data.startswith(JPEG_START):
+        return imagecodecs.jpeg8_decode(data, outcolorspace="RGB")
+    return imagecodecs.png_decode(data) if data.startswith(PNG_START) else imagecodecs.webp_decode(data, hasalpha=False)
 
 
 def _as_tensor(data: bytes) -> Tensor:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,13 +25,15 @@ from fastssl.recipes.files import dump
 from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike, cache_folder, refuse_to_overwrite, write_json
 from fastssl.runtime.hardware import describe, host_threads
+from fastssl.runtime.urls import is_url, shown
 from fastssl.settings import Sides
 from fastssl.tools.api.pack import pack
 from fastssl.tools.assembly.build import build_engines
 from fastssl.tools.assembly.setup import set_up
+from fastssl.tools.bench import reading
 from fastssl.tools.bench.summary import draw, verdict
 
-PARTS = ("both", "model", "pipeline", "plain", "usb", "pairs", "usb-pairs", "methods")
+PARTS = ("both", "model", "pipeline", "plain", "usb", "pairs", "usb-pairs", "methods", *reading.TITLES)
 VERSIONS = ("fastssl", "torch", "torchvision", "timm", "accelerate", "nvidia-dali-cuda130", "pillow", "semilearn")
 
 
@@ -41,8 +45,10 @@ def bench(
     seconds: float = 10,
     trace: bool = False,
     imports: Sequence[str] = (),
+    litdata: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
+    """`litdata` is the URL of the same images in litData's own format."""
     has_usb = find_spec("semilearn") is not None
     for part in parts or ():
         if part not in PARTS:
@@ -64,6 +70,7 @@ def bench(
         "recipe": str(recipe),
         "method": config.method["name"],
         "data": config.data if data else "generated",
+        "short_side": int(np.median(setup.data.sizes(setup.selection.pool[:10_000]).min(axis=1))),
         "engine": build_engines(setup).training.name,
         "device": setup.machine.device.type,
         "hardware": describe(setup.machine.device),
@@ -73,6 +80,9 @@ def bench(
         "parts": {},
     }
     skipped = {"usb": not has_usb, "usb-pairs": not has_usb, "plain": result["method"] not in ("fixmatch", "flexmatch")}
+    skipped |= dict.fromkeys(reading.TITLES, not setup.data.store.is_remote)
+    skipped["webdataset"] |= not shutil.which("curl")
+    skipped["litdata"] = not litdata
     cores = host_threads(setup.machine.device)
     for part in parts or [part for part in PARTS if not skipped.get(part)]:
         say(f"Timing {part} ...")
@@ -81,11 +91,13 @@ def bench(
             "seconds": seconds,
             "trace": str(Path(out, "trace.json")) if trace and out else None,
         }
-        job["imports"] = list(imports)
+        job |= {"imports": list(imports), "url": data if is_url(data) else None, "litdata": litdata}
         # A baseline gets its best worker count. On a CPU, workers take cores from the model.
         counts = [cores // 2 if setup.machine.device.type == "cuda" else 0, cores] if part in ("plain", "usb") else [0]
-        trials = [_in_own_process(config, job | {"workers": workers}) for workers in counts]
-        result["parts"][part] = max(trials, key=lambda trial: trial.get("steps_per_second", 0))
+        trials = [_in_own_process(config, job | {"workers": workers}) for workers in reading.WORKERS.get(part, counts)]
+        result["parts"][part] = max(
+            trials, key=lambda trial: trial.get("steps_per_second", trial.get("images_per_second", 0))
+        )
         result["verdict"] = verdict(result)
         if out:
             write_json(Path(out, "bench.json"), result)
@@ -98,10 +110,16 @@ def _in_own_process(config: Config, job: dict[str, Any]) -> dict[str, Any]:
     environment = os.environ | ({"OMP_NUM_THREADS": "1"} if job["part"].endswith("pairs") else {})
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.yaml").write_text(dump(config), encoding="utf-8")
-        command = [sys.executable, "-m", "fastssl.tools.bench.worker", scratch, json.dumps(job)]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if job["part"] in reading.TITLES and is_url(config.data):
+            environment["FASTSSL_CACHE"] = scratch
+        command = [sys.executable, "-m", "fastssl.tools.bench.worker", scratch]
+        # The job may hold a signed URL, which other users could read in a command line.
+        done = subprocess.run(
+            command, input=json.dumps(job), env=environment, capture_output=True, text=True, check=False
+        )
         if done.returncode:
-            return {"error": (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]}
+            last = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+            return {"error": re.sub(r"\w+://\S+", lambda url: shown(url[0]), last)}
         return json.loads(Path(scratch, "result.json").read_bytes())
 
 

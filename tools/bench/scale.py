@@ -1,6 +1,6 @@
 """How packing, start-up, step time and memory depend on the size of the set.
 
-python -m fastssl.tools.bench.scale FOLDER pack    generate and pack 10,000 and 1,281,167 images (about 4 GB)
+python -m fastssl.tools.bench.scale FOLDER pack    generate and pack 10,000 to 1,281,167 images (about 10 GB)
 python -m fastssl.tools.bench.scale FOLDER train   time training on those, and on an index ten times as large
 python -m fastssl.tools.bench.scale FOLDER flat    watch memory over 20,000 steps with 50 evaluations
 """
@@ -41,24 +41,24 @@ def watch(*words: object) -> Iterator[tuple[float, float]]:
 
 
 def generate(root: Path, count: int, evaluation: int) -> None:
-    """Links to one picture a class, which is quicker than writing each file."""
+    """Each is another picture, so that the search for copies has its real work to do."""
     random = np.random.default_rng(0)
     for split, images in (("train", count), ("val", evaluation)):
         for label in range(min(CLASSES, images)):
-            first = root / split / f"n{label:08d}" / "0.png"
-            first.parent.mkdir(parents=True)
-            first.write_bytes(encode(picture(random, (16, 16)), "PNG"))
-            for number in range(label + CLASSES, images, CLASSES):
-                os.link(first, first.with_name(f"n{label:08d}_{number}.png"))
+            (folder := root / split / f"n{label:08d}").mkdir(parents=True)
+            for number in range(label, images, CLASSES):
+                (folder / f"n{label:08d}_{number}.png").write_bytes(encode(picture(random, (16, 16)), "PNG"))
 
 
 def pack(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for count in (SMALL, LARGE):
+    for count in (SMALL, LARGE // 10, LARGE):
         with tempfile.TemporaryDirectory(dir=folder) as source:
             generate(Path(source), count, evaluation=200)
+            before = sum(os.times()[2:4])
             seconds, held = zip(*watch("pack", source, folder / str(count)))
-        print(f"pack {count:,}: {seconds[-1]:.0f} s, peak {max(held):.0f} MB")
+        cores = sum(os.times()[2:4]) - before
+        print(f"pack {count:,}: {seconds[-1]:.0f} s, {cores:.0f} s of a core, peak {max(held):.0f} MB", flush=True)
 
     # Ten times the index, over the same shards.
     data, tenfold = PackedData(folder / str(LARGE)), folder / str(10 * LARGE)

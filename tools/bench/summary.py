@@ -6,8 +6,11 @@ from typing import Any
 
 from fastssl.runtime.console import duration, table
 from fastssl.runtime.files import write_atomic
+from fastssl.settings import Sides
+from fastssl.tools.bench import reading
 
 Result = dict[str, Any]
+SHRINKING_PAYS = 1.2  # where the images are this many times as large as the views need
 TITLES = {
     "pipeline": "pipeline alone",
     "model": "model on a cached batch",
@@ -29,12 +32,7 @@ def verdict(result: Result) -> str | None:
     share = model / (model + pipeline) if result["device"] == "cpu" else max(0, 1 - both / model)
     config = result["config"]
     if share > (0.25 if result["device"] == "cpu" else 0.1):
-        if config["augment"]["style"] == "shift":
-            advice = "--engine torch" if result["engine"] == "dali" else "a lower augment.count"
-        else:
-            advice = (
-                "`pack --max-side 384`, the other --engine, or on a slow disk shuffle_window=8 and more read_threads"
-            )
+        advice = _pipeline_advice(result)
         return f"The pipeline limits the run: it costs {share:.0%} of the time. Try {advice}."
     if result["device"] == "cpu":
         advice = "a GPU, a smaller model or image_size, or a lower unlabeled_ratio"
@@ -43,6 +41,16 @@ def verdict(result: Result) -> str | None:
     else:
         advice = "more GPUs, a smaller model or image_size, or a -fast recipe"
     return f"The model limits the run: the pipeline costs {share:.0%} of the time. To go faster, try {advice}."
+
+
+def _pipeline_advice(result: Result) -> str:
+    config = result["config"]
+    if config["augment"]["style"] == "shift":
+        return "--engine torch" if result["engine"] == "dali" else "a lower augment.count"
+    enough = int(max(Sides.of(config["image_size"])) / config["augment"]["crop_share"])
+    if result["short_side"] > SHRINKING_PAYS * enough:
+        return f"`pack --short-side {enough}`: the images' short side is {result['short_side']:,} px"
+    return "the other --engine, or on a slow disk shuffle_window=8 and more read_threads"
 
 
 def as_text(result: Result) -> str:
@@ -84,6 +92,9 @@ def as_text(result: Result) -> str:
         theirs = _rate(result, "usb-pairs")
         against = f"; USB {theirs * unlabeled:,.0f} ({mine / theirs:.1f}x)" if theirs else ""
         blocks.append(f"Weak + strong pairs a second on one core: {mine * unlabeled:,.0f}{against}.")
+    if read := {title: parts[part] for part, title in reading.TITLES.items() if "images" in parts.get(part, {})}:
+        rows = [[title, f"{found['images_per_second']:,.0f}", found["workers"] or ""] for title, found in read.items()]
+        blocks.append(table(["reading, shuffled", "encoded images/s", "best workers"], rows))
     if costs := parts.get("methods", {}).get("costs"):
         rows = [
             [

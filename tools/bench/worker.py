@@ -1,4 +1,4 @@
-"""Runs one part of the benchmark. It reads config.yaml in the folder that it is given, and writes result.json there."""
+"""Runs one part of the benchmark. It reads its job, and config.yaml in the given folder, and writes result.json."""
 
 import itertools
 import json
@@ -19,7 +19,7 @@ from fastssl.runtime.imports import import_users
 from fastssl.runtime.process import as_guest, own_compile_cache
 from fastssl.tools.assembly.build import build_engines, build_loader, build_step
 from fastssl.tools.assembly.setup import Setup, set_up
-from fastssl.tools.bench import baselines
+from fastssl.tools.bench import baselines, reading
 from fastssl.tools.bench.method_costs import method_costs
 from fastssl.tools.bench.timing import measure
 from fastssl.training.accelerator import own_accelerator
@@ -30,13 +30,17 @@ MOST_TO_FILL = 200_000
 BASELINES = {"plain": baselines.tuned_loop, "usb": baselines.usb, "usb-pairs": baselines.usb_pairs}
 
 
-def run(setup: Setup, part: str, seconds: float, workers: int, trace: str | None) -> dict[str, Any]:
+def run(
+    setup: Setup, part: str, seconds: float, workers: int, trace: str | None, litdata: str | None
+) -> dict[str, Any]:
     device = setup.machine.device
     if part.endswith("pairs") and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     if not part.startswith("usb"):
         tune_process()
     with as_guest(device), own_compile_cache():
+        if part in reading.TITLES:
+            return reading.time_reading(setup, part, seconds, workers, litdata)
         if part == "methods":
             return {"costs": method_costs(device, seconds / 20)}
         if part in BASELINES:
@@ -94,7 +98,7 @@ def _peak_flops(machine: Machine) -> float:
 
 
 if __name__ == "__main__":
-    folder, job = Path(sys.argv[1]), json.loads(sys.argv[2])
+    folder, job = Path(sys.argv[1]), json.load(sys.stdin)
     for module in job.pop("imports"):
         import_users(module)
-    write_json(folder / "result.json", run(set_up(folder / "config.yaml", None, {}), **job))
+    write_json(folder / "result.json", run(set_up(folder / "config.yaml", job.pop("url"), {}), **job))

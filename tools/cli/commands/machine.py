@@ -10,6 +10,8 @@ from fastssl.tools.cli.options import (
     show,
 )
 
+BENCH_PARTS = "both, model, pipeline, plain, usb, pairs, usb-pairs, methods, cold, warm, download, webdataset, litdata"
+
 
 def demo_options(add: Add) -> None:
     add("--out", metavar="RUN", help="keep the FlexMatch run here")
@@ -27,7 +29,8 @@ def bench_options(add: Add) -> None:
     add("--data", help="by default, generated images of the recipe's kind")
     add("--method", metavar="NAME")
     add("--engine", choices=ENGINES)
-    add("--parts", type=names, metavar="A,B", help="of both, model, pipeline, plain, usb, pairs, usb-pairs, methods")
+    add("--parts", type=names, metavar="A,B", help=f"of {BENCH_PARTS}")
+    add("--litdata", metavar="URL", help="the same images in litData's format, to time its loader too")
     add("--seconds", type=float, default=10, help="to measure each part for, after its warm-up")
     add("--out", metavar="DIR", help="write bench.json, as each part ends, and bench.png")
     add("--trace", action="store_true", help="also write a profiler trace there")
@@ -39,7 +42,8 @@ def run_bench(a: Arguments) -> None:
     from fastssl.tools.bench import bench
     from fastssl.tools.bench.summary import as_text
 
-    show(bench(a.recipe, a.data, a.out, a.parts, a.seconds, a.trace, a.imports or (), **settings(a)), a.json, as_text)
+    result = bench(a.recipe, a.data, a.out, a.parts, a.seconds, a.trace, a.imports or (), a.litdata, **settings(a))
+    show(result, a.json, as_text)
 
 
 def run_doctor(arguments: Arguments) -> int:
