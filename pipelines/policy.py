@@ -62,6 +62,14 @@ class Crop(NamedTuple):
     def rows(self, which: np.ndarray | int) -> "Crop":
         return Crop(self.region[which], self.scaled[which], self.corner[which])
 
+    def source(self, extent: np.ndarray) -> np.ndarray:
+        """The whole source pixels that a view of this extent shows, so that no others need resampling."""
+        origin, end = self.region[:, :2], self.region[:, 2:]
+        step = (end - origin) / self.scaled
+        length = np.maximum(1, np.rint(extent * step))
+        start = np.minimum(origin + np.rint(self.corner * step), end - length)
+        return np.hstack([start, start + length]).astype(np.int64)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -133,11 +141,10 @@ class Policy:
             reach = (self.extent * self.augment.shift).astype(np.int64)
             plan = replace(plan, shift=(place * (2 * reach + 1)).astype(np.int64) - reach)
         elif view == "weak":
-            plan = replace(plan, crop=self._fitted(sizes, place, self.augment.crop_share), fixed_crop=False)
+            region = self._fitted(sizes, place, self.augment.crop_share).source(self.extent)
+            plan = replace(plan, crop=self._stretched(region), fixed_crop=False)
         else:
-            region = self._random_region(sizes, place, shape)
-            crop = Crop(region, scaled=np.tile(self.extent, (n, 1)), corner=np.zeros((n, 2), np.int64))
-            plan = replace(plan, crop=crop, fixed_crop=False)
+            plan = replace(plan, crop=self._stretched(self._random_region(sizes, place, shape)), fixed_crop=False)
         if view == "strong":
             side = np.ones(n) if self.augment.learns else cutout[:, 0]
             plan = replace(self.with_ops(plan, draws), cutout=self._boxes(side * self.augment.cutout, cutout[:, 1:]))
@@ -179,6 +186,9 @@ class Policy:
             scaled = rounding(after * kept / before).astype(np.int64)
         start = np.rint((sizes - kept) * place).astype(np.int64)
         return Crop(np.hstack([start, start + kept]), scaled, np.rint((scaled - self.extent) * place).astype(np.int64))
+
+    def _stretched(self, region: np.ndarray) -> Crop:
+        return Crop(region, scaled=np.tile(self.extent, (len(region), 1)), corner=np.zeros((len(region), 2), np.int64))
 
     def _random_region(self, sizes: np.ndarray, place: np.ndarray, shape: np.ndarray) -> np.ndarray:
         """A random-resized crop. The area is drawn from the range that fits, in place of drawing until it does."""

@@ -79,9 +79,10 @@ class TorchEngine(Engine):
     def _crop(self, image: Tensor, region: list[int], scaled: list[int], corner: list[int]) -> Tensor:
         (left, top, right, bottom), (width, height), (x, y) = region, scaled, corner
         sides = self.policy.sides
-        if not image.shape[1:] == (height, width) == (bottom - top, right - left):
-            kept = image[None, :, top:bottom, left:right]
-            kept = kept if kept.is_cpu else kept.float()
+        if image.shape[1:] != (bottom - top, right - left):
+            image = image[:, top:bottom, left:right]
+        if image.shape[1:] != (height, width):
+            kept = image[None] if image.is_cpu else image[None].float()
             image = F.interpolate(kept, (height, width), mode=self.policy.augment.interpolation, antialias=True)[0]
         if (height, width) != sides:
             image = image[:, y : y + sides.height, x : x + sides.width]

@@ -156,7 +156,9 @@ def _apply(image: Node, op: Node, level: Node, matrix: Node, policy: Policy) -> 
     if op >= FIRST_WARP:
         image = fn.warp_affine(image, matrix=matrix, interp_type=types.INTERP_NN, fill_value=0)
     else:
-        image = _first_of(list(COLOUR_OPS), image, op, level, policy)
+        # Each branch takes time, drawn or not. One that reads `level` must stay, or DALI would drop that input.
+        names = [name for name in COLOUR_OPS if name in (*policy.augment.ops, "brightness")]
+        image = _first_of(names, image, op, level, policy)
     return image
 
 

@@ -89,7 +89,9 @@ def test_resampled_views(name, device, style, form, size, resampling):
     images = [picture(random, size, grain=4) for size in sizes]
     views = policy(size, style=style, count=0, interpolation=resampling)
     for gap in differences(name, device, views, images, ["plain", "weak", "strong"], form):
-        assert gap.mean(axis=(1, 2, 3)).max() < (2.5 if form == "JPEG" and device.type == "cuda" else 1.2)
+        limit = 2.5 if form == "JPEG" and device.type == "cuda" else 1
+        # DALI's filter reads past a region's edge, which shows where the region is one pixel.
+        assert (gap.mean(axis=(1, 2, 3)) < [*[limit] * 6, limit + 0.5]).all()
 
 
 def test_kept_images_are_read_once_and_render_the_same(packed, device):

@@ -46,8 +46,9 @@ def test_ops_count_probability_ranges_and_flips_are_settings():
 
 def test_the_imagenet_policy():
     plain, weak, strong = (plan(view, 224, (500, 375), style="crop").crop for view in ("plain", "weak", "strong"))
-    assert plain.scaled[0].tolist() == weak.scaled[0].tolist() == [341, 256] and plain.corner[0].tolist() == [58, 16]
-    assert weak.corner.min(0).tolist() == [0, 0] and weak.corner.max(0).tolist() == [117, 32]
+    assert plain.scaled[0].tolist() == [341, 256] and plain.corner[0].tolist() == [58, 16]
+    assert (weak.region[:, 2:] - weak.region[:, :2] == 328).all()  # 375 × 224 / 256
+    assert weak.region.min(0).tolist() == [0, 0, 328, 328] and weak.region.max(0).tolist() == [172, 47, 500, 375]
     width, height = (strong.region[:, 2:] - strong.region[:, :2]).T
     assert strong.region.min() == 0 and strong.region[:, 2:].max(0).tolist() == [500, 375]
     assert np.percentile(width * height / (500 * 375), [0, 100]) == pytest.approx([0.08, 1], abs=0.02)
