@@ -4,13 +4,13 @@ import hashlib
 import os
 import threading
 import weakref
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from imagecodecs import deflate_crc32  # the same sums as zlib's, several times as fast
 
 from fastssl.errors import UserError
 from fastssl.pipelines.store import cache
@@ -147,7 +147,7 @@ class Store:
                     *(a.tolist() for a in (ids, offsets, rows["size"], rows["crc32"]))
                 ):
                     file.seek(offset)
-                    if zlib.crc32(data := file.read(size)) == crc32:
+                    if deflate_crc32(data := file.read(size)) == crc32:
                         images[sample] = data
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. Restore it, or pack again.") from error
@@ -177,7 +177,7 @@ class Store:
             span = range(rows[0][0], max(offset + size for offset, size, _ in rows))
             received = memoryview(shard.source.read(span, shard.size, abandoned))
             for sample, (offset, size, crc32) in zip(ids.tolist(), rows):
-                if zlib.crc32(data := bytes(received[offset - span.start :][:size])) == crc32:
+                if deflate_crc32(data := bytes(received[offset - span.start :][:size])) == crc32:
                     images[sample] = data
             if not len(ids := _without(ids, images)):
                 return images

@@ -26,7 +26,7 @@ from fastssl.tools.bench import bench
 from fastssl.tools.bench.reading import TITLES
 from fastssl.tools.bench.summary import as_text
 
-DELAY, SECONDS = 0.03, 60
+DELAY, SECONDS = 0.03, 20
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": "dummy-secret", "AWS_REGION": "us-east-1"}
 REQUEST_STARTS = (b"GET ", b"HEAD ", b"PUT ", b"POST ")
 

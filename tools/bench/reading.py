@@ -1,9 +1,10 @@
 """Encoded images a second, shuffled, from where they lie: fastssl's reading, and its peers'."""
 
+import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from datetime import timedelta
 from operator import itemgetter
@@ -28,27 +29,29 @@ TITLES = {
     "webdataset": "webdataset",
     "litdata": "litData",
 }
-WORKERS = {"webdataset": (0, 2, 4, 8, 16), "litdata": (0, 2, 4, 8)}
+WORKERS = {"webdataset": (0, 2, 4, 8), "litdata": (0, 2, 4, 8)}
 BATCH, SHUFFLE_BUFFER = 128, 1000
 
 
-def time_reading(setup: Setup, part: str, seconds: float, workers: int, litdata: str | None) -> dict[str, Any]:
+def time_reading(set_up: Callable[[], Setup], part: str, seconds: float, workers: int, litdata: str) -> dict[str, Any]:
     """From the first request to the end of one pass over the pool, or of the time."""
-    readers: dict[str, Callable[[], Counts]] = {
-        "cold": lambda: _ours(setup),
-        "warm": lambda: _ours(setup),
-        "download": lambda: _download(setup),
-        "webdataset": lambda: _webdataset(setup, workers),
-        "litdata": lambda: _litdata(litdata, workers),
-    }
-    wanted = (
-        _timed(_ours(setup), len(setup.selection.pool), seconds)[0] if part == "warm" else len(setup.selection.pool)
-    )
-    images, elapsed = _timed(readers[part](), wanted, seconds)
+    wanted = math.inf
+    if part == "litdata":  # with no setup: its workers hang if they are forked after obstore was used
+        counts = _litdata(litdata, workers)
+    elif part == "webdataset":
+        counts = _webdataset(set_up(), workers)
+    elif part == "download":
+        counts = _download(set_up())
+    else:
+        wanted = len((setup := set_up()).selection.pool)
+        if part == "warm":
+            wanted, _ = _timed(_ours(setup), wanted, seconds)
+        counts = _ours(setup)
+    images, elapsed = _timed(counts, wanted, seconds)
     return {"images_per_second": images / elapsed, "images": images, "workers": workers}
 
 
-def _timed(counts: Counts, wanted: int, seconds: float) -> tuple[int, float]:
+def _timed(counts: Counts, wanted: float, seconds: float) -> tuple[int, float]:
     start, images = time.perf_counter(), 0
     for count in counts:
         images += count
@@ -94,11 +97,17 @@ def _webdataset(setup: Setup, workers: int) -> Counts:
     urls = list(map(address, _pool_shards(setup)))
     samples = webdataset.WebDataset(urls, shardshuffle=len(urls), empty_check=False).shuffle(SHUFFLE_BUFFER)
     images = samples.to_tuple("jpg;jpeg;png;webp").map(itemgetter(0))
-    return map(len, DataLoader(images, BATCH, num_workers=workers, collate_fn=list))
+    return _counted(DataLoader(images, BATCH, num_workers=workers, collate_fn=list))
 
 
-def _litdata(url: str | None, workers: int) -> Counts:
+def _litdata(url: str, workers: int) -> Counts:
     import litdata
 
+    # It has no setting for an endpoint without TLS.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     images = litdata.StreamingDataset(url, cache_dir=os.environ["FASTSSL_CACHE"] + "/litdata", shuffle=True)
-    return map(len, litdata.StreamingDataLoader(images, batch_size=BATCH, num_workers=workers, collate_fn=list))
+    return _counted(litdata.StreamingDataLoader(images, batch_size=BATCH, num_workers=workers, collate_fn=list))
+
+
+def _counted(batches: Iterable[list[bytes]]) -> Counts:
+    yield from map(len, batches)

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +31,13 @@ MOST_TO_FILL = 200_000
 BASELINES = {"plain": baselines.tuned_loop, "usb": baselines.usb, "usb-pairs": baselines.usb_pairs}
 
 
-def run(
-    setup: Setup, part: str, seconds: float, workers: int, trace: str | None, litdata: str | None
-) -> dict[str, Any]:
+def run(setup: Setup, part: str, seconds: float, workers: int, trace: str | None) -> dict[str, Any]:
     device = setup.machine.device
     if part.endswith("pairs") and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     if not part.startswith("usb"):
         tune_process()
     with as_guest(device), own_compile_cache():
-        if part in reading.TITLES:
-            return reading.time_reading(setup, part, seconds, workers, litdata)
         if part == "methods":
             return {"costs": method_costs(device, seconds / 20)}
         if part in BASELINES:
@@ -101,4 +98,10 @@ if __name__ == "__main__":
     folder, job = Path(sys.argv[1]), json.load(sys.stdin)
     for module in job.pop("imports"):
         import_users(module)
-    write_json(folder / "result.json", run(set_up(folder / "config.yaml", job.pop("url"), {}), **job))
+    make_setup, litdata = partial(set_up, folder / "config.yaml", job.pop("url"), {}), job.pop("litdata")
+    if job["part"] in reading.TITLES:
+        tune_process()
+        result = reading.time_reading(make_setup, job["part"], job["seconds"], job["workers"], litdata)
+    else:
+        result = run(make_setup(), **job)
+    write_json(folder / "result.json", result)
