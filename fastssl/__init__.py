@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 _HOMES = {
     "UserError": "errors",
-    "Model": "tools.api.load",
+    "Model": "tools.assembly.model",
     "report": "tools.report",
     "tune_process": "runtime.allocator",
 }
@@ -14,8 +14,10 @@ __all__ = [
     "Model",
     "UserError",
     "compare",
+    "embed",
     "evaluate",
     "export",
+    "label",
     "load",
     "loader",
     "pack",
@@ -29,13 +31,16 @@ if TYPE_CHECKING:
     from fastssl.errors import UserError
     from fastssl.runtime.allocator import tune_process
     from fastssl.tools.api.compare import compare
+    from fastssl.tools.api.embed import embed
     from fastssl.tools.api.evaluate import evaluate
     from fastssl.tools.api.export import export
-    from fastssl.tools.api.load import Model, load
+    from fastssl.tools.api.label import label
+    from fastssl.tools.api.load import load
     from fastssl.tools.api.loader import loader
     from fastssl.tools.api.pack import pack
     from fastssl.tools.api.predict import predict
     from fastssl.tools.api.train import train
+    from fastssl.tools.assembly.model import Model
     from fastssl.tools.report import report
 else:
 

@@ -7,7 +7,7 @@ from torch import nn
 from fastssl.errors import UserError, unknown
 from fastssl.methods import METHODS, Method
 from fastssl.networks.factory import MODULE, model_card
-from fastssl.recipes.config import Config
+from fastssl.recipes.config import Config, ModelConfig
 from fastssl.recipes.files import Flat, Layer, as_flat, as_tree, read_layers, validate
 from fastssl.recipes.origin import with_origin
 from fastssl.runtime.files import PathLike
@@ -54,6 +54,12 @@ def resolve(recipe: PathLike, overrides: dict[str, Any], stored: Config | None =
 def family(recipe: PathLike) -> str | None:
     """The recipe of ours that this one is, or builds on."""
     return next((layer.built_in for layer in reversed(read_layers(recipe)) if layer.built_in), None)
+
+
+def method_shown(config: ModelConfig) -> str:
+    """A frozen run takes from its method only whether to use the unlabeled images."""
+    name = config.method["name"]
+    return "propagation" if config.frozen and name != "supervised" else name
 
 
 def method_config(settings: dict[str, Any], method: type[Method]) -> Method.Config:

@@ -1,18 +1,17 @@
 """Values that depend on the model, the data or the device."""
 
 import math
-import os
 from typing import Any
 
 import numpy as np
 import torch
 
-from fastssl.distributed import world_size
 from fastssl.networks import sprint
 from fastssl.networks.factory import model_card
 from fastssl.pipelines.pool import shuffle_for
 from fastssl.pipelines.selection import Selection
 from fastssl.pipelines.store.shards import PackedData
+from fastssl.recipes.backbones import LADDER, WIDTHS, Rung, choose_backbone, usual_rate
 from fastssl.recipes.config import Config, Resolved
 from fastssl.runtime.hardware import Machine
 from fastssl.settings import Sides
@@ -21,21 +20,25 @@ PASSES = 20  # over the pool, for steps=auto
 STEP_RANGE = {"cpu": (100, 300), "mps": (100, 1000), "cuda": (300, 20_000)}
 # For model=auto: each network, and the PFLOPs or the steps from which it is used.
 SPRINT_SIZES = [("sprint_s", 0, 0), ("sprint_m", 0.15, 2500), ("sprint_l", 1.5, 20_000), ("sprint_xl", 8, 50_000)]
-CORE_PETAFLOPS_A_MINUTE, GPU_PETAFLOPS_A_MINUTE = 0.018, 5
+FEWEST_STEPS = 50  # of a large backbone on a CPU
 
 
 def fill_in(config: Config, data: PackedData, selection: Selection, machine: Machine, earlier: Config | None) -> Config:
     """`earlier` is the config of a run that is being resumed, whose choices hold on any device."""
     device, values = machine.device, dict[str, Any]()
-    model = (earlier.model if earlier else _sprint_size(config, machine)) if config.model == "auto" else config.model
+    model, size = config.model, config.image_size
+    if model == "auto" and earlier:
+        model = earlier.model
+    elif not earlier and (model in WIDTHS or (model == "auto" and (config.propagate or config.pretrained))):
+        model, size = choose_backbone(config, len(selection.pool) + len(selection.evaluation), machine)
+    elif model == "auto":
+        model = _sprint_size(config, machine)
     card = model_card(model)
-    if config.steps == "auto":
-        steps = PASSES * len(selection.pool) // (config.batch_size * config.unlabeled_ratio)
-        values["steps"] = earlier.steps if earlier else int(np.clip(steps, *STEP_RANGE[device.type]))
-    size = config.image_size
     if size == "auto":
         side = float(np.median(data.sizes(selection.pool[:1000]).min(axis=1)))
         size = earlier.image_size if earlier else _image_size(config, side, card.input_size[-1], device)
+    if config.steps == "auto" and size != "auto":
+        values["steps"] = earlier.steps if earlier else _steps(config, len(selection.pool), Rung(model, size), device)
     if model in sprint.WIDTHS and size != "auto":
         if config.image_size == "auto" and isinstance(size, int):
             size = max(size, sprint.SMALLEST_SIDE)
@@ -46,15 +49,18 @@ def fill_in(config: Config, data: PackedData, selection: Selection, machine: Mac
     )
 
 
+def _steps(config: Config, pool: int, rung: Rung, device: torch.device) -> int:
+    steps = int(np.clip(PASSES * pool // (config.batch_size * config.unlabeled_ratio), *STEP_RANGE[device.type]))
+    if device.type == "cpu" and rung.model in WIDTHS:  # no longer than the quickest backbone takes
+        return min(steps, max(FEWEST_STEPS, STEP_RANGE["cpu"][1] * LADDER[0].flops() // rung.flops()))
+    return steps
+
+
 def _sprint_size(config: Config, machine: Machine) -> str:
     """The largest that the budget trains for long enough. Neighbouring sizes do about as well, so this is rough."""
     if config.steps != "auto":
         return [name for name, _, steps in SPRINT_SIZES if config.steps >= steps][-1]
-    rate = (
-        GPU_PETAFLOPS_A_MINUTE if machine.device.type == "cuda" else CORE_PETAFLOPS_A_MINUTE * torch.get_num_threads()
-    )
-    rate *= int(os.environ.get("WORLD_SIZE", world_size())) / (2 if machine.precision == "fp32" else 1)
-    budget = config.petaflops or (config.minutes or 0) * rate
+    budget = config.petaflops or (config.minutes or 0) * usual_rate(machine)
     return [name for name, petaflops, _ in SPRINT_SIZES if budget >= petaflops][-1]
 
 

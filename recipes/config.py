@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from fastssl.errors import UserError
 from fastssl.networks.factory import Blueprint
@@ -10,6 +10,7 @@ from fastssl.pipelines.engines import EngineName
 from fastssl.pipelines.loader import LoaderConfig
 from fastssl.pipelines.policy import Augment, Policy
 from fastssl.pipelines.sources.labels import Labeling
+from fastssl.pipelines.store.pixels import SHORT_SIDE
 from fastssl.runtime.hardware import MachineConfig
 from fastssl.settings import Settings
 from fastssl.training.step import StepConfig
@@ -31,6 +32,7 @@ class ModelConfig(Settings):
     path_column: str | int | None = None
     label_column: str | int | None = None
     classes: str | None = None
+    short_side: Annotated[int, Field(ge=8)] | Literal["auto"] = "auto"  # to which the cache shrinks training images
     minutes: PositiveFloat | None = None  # either of these two sets the number of steps
     petaflops: PositiveFloat | None = None
     method: dict[str, Any] = {"name": "flexmatch"}
@@ -38,9 +40,18 @@ class ModelConfig(Settings):
     model_args: dict[str, Any] = {}
     pretrained: bool = False
     weights: str | None = None
-    template_head: NonNegativeFloat = 0  # start the head from the class templates, with logits of this scale
+    propagate: bool = False  # start from labels that are spread over the pool's frozen features
+    frozen: bool = False  # and stop there
+    teacher: str | None = None  # a run, whose guesses are the labels
     augment: Augment = Augment()
     trackers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _former_name(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or "template_head" not in given:
+            return given
+        return {k: v for k, v in given.items() if k != "template_head"} | {"propagate": bool(given["template_head"])}
 
     @field_validator("model_args")
     @classmethod
@@ -52,6 +63,10 @@ class ModelConfig(Settings):
 
     def labeling(self) -> Labeling:
         return Labeling(self.labels, self.path_column, self.label_column, self.classes)
+
+    @property
+    def cached_side(self) -> int:
+        return SHORT_SIDE if self.short_side == "auto" else self.short_side
 
     @property
     def starts_trained(self) -> bool:

@@ -1,8 +1,6 @@
-# Your own photos: a pretrained backbone, tuned for a time that suits the data and the device.
-model: vit_small_patch14_dinov2.lvd142m
-pretrained: true
-template_head: 16
-image_size: auto
+# Start where `quick` ends, and tune its backbone for a time that suits the data and the device.
+base: quick
+frozen: false
 steps: auto
 batch_size: 16
 unlabeled_ratio: 2
@@ -13,7 +11,7 @@ layer_decay: 0.8
 warmup: 0.1
 clip_norm: 1
 holdout: 0.2
-augment: {style: crop, whole: true, min_area: 0.5, count: 2}
+augment: {min_area: 0.5, count: 2}
 for_methods:
   # A short run never leaves CPL's warm-up, and a rare class's threshold would sink to zero.
   flexmatch, flex-uda, flex-pl: {method.warmup: false, method.floor: 0.6}

@@ -1,33 +1,47 @@
-"""A classifier head that starts from the class templates, so that a pretrained network is useful at step 0."""
+"""A linear head, in closed form."""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastssl.features.means import class_means
+ROWS = 2**14  # at a time, so that no second copy of the features is made
+SHRINKAGE = 0.3  # of the covariance, towards a sphere
+NEVER = -1e4  # the bias of a class that has no image
 
-ROUNDS = 3
-ANCHOR = 0.3  # the labeled mean's share in a template, which keeps a rare class from drifting to a common one
+
+class Head(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight, self.bias)
 
 
-def template_head(labeled: Tensor, labels: Tensor, pool: Tensor, classes: int, scale: float) -> tuple[Tensor, Tensor]:
-    """Weight and bias of logits that are about `scale` times the cosine with each template, about their centre.
+class Scatter(NamedTuple):
+    present: Tensor  # whether each class has an image
+    means: Tensor
+    covariance: Tensor  # about those means, shared by all classes, and shrunk
 
-    A mean of a few labels is noisy, and its class may never get confident. So each template moves towards the clearer
-    half of the pool's features that it matches.
-    """
-    present = labels.bincount(minlength=classes) > 0
-    templates = first = class_means(labeled, labels, classes)
-    for _ in range(ROUNDS if len(pool) else 0):
-        centre = templates[present].mean(dim=0)
-        cosines = (F.normalize(pool - centre) @ F.normalize(templates - centre).T).masked_fill(~present, -1)
-        best, nearest = cosines.topk(2)
-        margin, matched = best[:, 0] - best[:, 1], nearest[:, 0]
-        same = matched[:, None] == matched
-        clear = (same & (margin[:, None] >= margin)).sum(dim=1) > same.sum(dim=1) / 2
-        means = class_means(torch.cat([labeled, pool[clear]]), torch.cat([labels, matched[clear]]), classes)
-        templates = means.lerp(first, ANCHOR)
-    centre = templates[present].mean(dim=0)
-    radius = (labeled - centre).norm(dim=1).mean().clamp(min=1e-6)
-    weight = F.normalize(templates - centre) * present[:, None] * (scale / radius)
-    return weight, -weight @ centre
+
+def scatter(features: Tensor, labels: Tensor, weights: Tensor, classes: int) -> Scatter:
+    chunks, width = list(zip(features.split(ROWS), labels.split(ROWS), weights.split(ROWS))), features.shape[1]
+    totals = weights.new_zeros(classes).index_add_(0, labels, weights)
+    means, covariance = features.new_zeros(classes, width), features.new_zeros(width, width)
+    for rows, label, weight in chunks:
+        means.index_add_(0, label, rows * (weight / totals[label].clamp(min=1e-30))[:, None])
+    for rows, label, weight in chunks:
+        residuals = (rows - means[label]) * (weight / totals.sum()).sqrt()[:, None]
+        covariance.addmm_(residuals.T, residuals)
+    # With one image a class there is no scatter, and the spread of the means gives the scale.
+    variance = covariance.trace() / width + 1e-3 * means[totals > 0].var(dim=0, correction=0).mean() + 1e-12
+    return Scatter(totals > 0, means, covariance.lerp(variance * torch.eye(width, device=means.device), SHRINKAGE))
+
+
+def discriminant(features: Tensor, labels: Tensor, weights: Tensor, classes: int) -> Head:
+    """Fisher's linear discriminant. It has no prior, so a rare class is not drowned by a common one."""
+    present, means, covariance = scatter(features, labels, weights, classes)
+    centre = means[present].mean(dim=0)
+    weight = torch.linalg.solve(covariance, (means - centre).T).T * present[:, None]
+    return Head(weight, torch.where(present, -(weight * (means + centre)).sum(dim=1) / 2, NEVER))

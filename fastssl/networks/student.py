@@ -27,7 +27,7 @@ class Student(nn.Module):
         autocast = torch.autocast(images.device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False)
         with autocast, _untracked([] if update_stats else self.norms):
             maps = self.network.forward_features(images)
-            if images.is_cpu and isinstance(maps, Tensor) and maps.dim() == 4:
+            if images.is_cpu and isinstance(maps, Tensor) and maps.dim() == 4 and maps.requires_grad:
                 # Pooling hands back a channels-first gradient, which sends BatchNorm's backward pass down a slow path.
                 # This view's gradient has the layout of its input.
                 maps = maps.as_strided(maps.shape, maps.stride())

@@ -8,6 +8,10 @@ from typing import Any
 from fastssl.errors import first_few
 
 Z = NormalDist().inv_cdf(0.975)
+ESTIMATE_CAVEAT = (
+    "Chosen labels are no random sample, so this may be several points off. "
+    "For a sound one, label a sample from `fastssl label --random`, and give it to `fastssl eval --labels`."
+)
 
 
 def interval(percent: float, count: float) -> list[float]:
@@ -29,6 +33,14 @@ def certainty(scores: Mapping[str, Any], counts: Sequence[int], classes: Sequenc
         "intervals": {key: interval(scores[key], size) for key, size in sizes.items()},
         "missing_classes": [name for name, count in zip(classes, counts) if not count],
     }
+
+
+def estimate(hits: Sequence[bool]) -> dict[str, Any]:
+    """What a result says of the labels that were cross-validated: nothing, if none was."""
+    if not hits:
+        return {}
+    top1 = 100 * sum(hits) / len(hits)
+    return {"estimate": {"top1": top1, "samples": len(hits), "intervals": {"top1": interval(top1, len(hits))}}}
 
 
 def stated(scores: Mapping[str, Any], key: str) -> str:

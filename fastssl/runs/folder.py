@@ -1,7 +1,8 @@
 """The run folder. It holds text and plain tensors, so reading one runs no stored code."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -14,6 +15,7 @@ from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike, read_json, write_atomic
 
 VERSION = 2
+T = TypeVar("T")
 
 
 class Images(NamedTuple):
@@ -21,6 +23,18 @@ class Images(NamedTuple):
 
     learned: np.ndarray
     evaluation: np.ndarray
+    labeled: np.ndarray  # those of the first whose labels it was given
+
+
+class Guesses(NamedTuple):
+    """What propagation, or a teacher, made of the pool."""
+
+    labels: np.ndarray  # for each place
+    confidences: np.ndarray
+    known: np.ndarray  # whether the image belongs to any class
+    declined: np.ndarray  # the places that the user gave no class
+    hits: np.ndarray  # for each label that could be cross-validated, whether it was guessed right
+    held_confidences: np.ndarray
 
 
 class Run:
@@ -31,6 +45,8 @@ class Run:
         self.metrics_path = self.folder / "metrics.jsonl"
         self.weights_path = self.folder / "model.safetensors"
         self.images_path = self.folder / "images.safetensors"
+        self.guesses_path = self.folder / "guesses.safetensors"
+        self.triage_path = self.folder / "triage.safetensors"
         self.result_path = self.folder / "result.json"
         self.trackers_path = self.folder / "trackers"
         self.lock_path = self.folder / ".lock"
@@ -49,14 +65,15 @@ class Run:
     def remember(self, images: Images) -> None:
         write_atomic(self.images_path, safetensors.numpy.save(images._asdict()))
 
+    def remember_guesses(self, guesses: Guesses) -> None:
+        write_atomic(self.guesses_path, safetensors.numpy.save(guesses._asdict()))
+
     def images(self) -> Images | None:
         """None for a run of version 1."""
-        if not self.images_path.exists():
-            return None
-        try:
-            return Images(**safetensors.numpy.load(self.images_path.read_bytes()))
-        except (SafetensorError, TypeError) as error:
-            raise UserError(f"{self.images_path} is damaged. Restore it, or remove it.") from error
+        return _read_arrays(self.images_path, Images)
+
+    def guesses(self) -> Guesses | None:
+        return _read_arrays(self.guesses_path, Guesses)
 
     def result(self) -> dict[str, Any] | None:
         """None until the run is finished."""
@@ -75,3 +92,12 @@ class Run:
         say(f"{self.folder} is not finished: using its checkpoint at step {checkpoint.step:,}.")
         state = checkpoint.state
         return {key.removeprefix("ema."): state[key] for key in state if key.startswith("ema.")}, checkpoint.step
+
+
+def _read_arrays(path: Path, kind: Callable[..., T]) -> T | None:
+    if not path.exists():
+        return None
+    try:
+        return kind(**safetensors.numpy.load(path.read_bytes()))
+    except (SafetensorError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Restore it, or remove it.") from error

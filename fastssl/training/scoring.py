@@ -15,10 +15,23 @@ from fastssl.runtime.process import true_float32
 
 def score(network: Network, batches: Iterable[Tensor], labels: Tensor, classes: list[str]) -> dict[str, Any]:
     """Accuracies in percent, computed in float32."""
-    hits = likeliest(network, batches, min(5, len(classes))) == labels[:, None]
+    best = likeliest(network, batches, min(5, len(classes)))
+    return _scores(_summed(_counts(best, labels, len(classes)), network), classes)
+
+
+def score_logits(logits: Tensor, labels: Tensor, classes: list[str]) -> dict[str, Any]:
+    """The same, where one process has all the logits."""
+    return _scores(_counts(logits.topk(min(5, len(classes))).indices.cpu(), labels, len(classes)), classes)
+
+
+def _counts(best: Tensor, labels: Tensor, classes: int) -> Tensor:
+    hits = best == labels[:, None]
     outcomes = torch.stack([torch.ones_like(labels), hits[:, 0].long(), hits.sum(dim=1)])
-    counts = labels.new_zeros(3, len(classes)).index_add_(1, labels, outcomes)
-    seen, first, among_five = _summed(counts, network).tolist()
+    return labels.new_zeros(3, classes).index_add_(1, labels, outcomes)
+
+
+def _scores(counts: Tensor, classes: list[str]) -> dict[str, Any]:
+    seen, first, among_five = counts.tolist()
     per_class = {name: 100 * right / count for name, right, count in zip(classes, first, seen) if count}
     scores = {
         "top1": 100 * sum(first) / sum(seen),

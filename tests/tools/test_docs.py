@@ -65,7 +65,7 @@ def test_the_page(page, stand_ins, cli):
                 arguments, settings = make_parser().parse_known_args(words)
                 if words[0] == "bench":  # minutes each; they have a test of their own
                     resolve(arguments.recipe, parse_settings(settings))
-                elif words[0] != "demo" and "torchvision:" not in line:
+                elif words[0] != "demo" and not any(mark in line for mark in ("torchvision:", "://", "pipe:")):
                     cli(*words, *(["--seeds", "0"] if words[0] == "compare" else []))
 
 

@@ -27,7 +27,9 @@ def test_stored_data_opens(sample):
 
 def test_a_stored_run_predicts_as_it_did(sample):
     stored = [json.loads(line) for line in Path("predictions.jsonl").read_text().splitlines()]
-    assert fastssl.predict("run", "packed") == [pytest.approx(row, abs=1e-3) for row in stored]
+    rows = fastssl.predict("run", "packed")
+    assert {row.pop("status") for row in rows} <= {"sure", "review"}
+    assert rows == [pytest.approx(row, abs=1e-3) for row in stored]
     assert fastssl.evaluate("run", "packed")["top1"] == json.loads(Path("run/result.json").read_text())["top1"]
     assert "usadtm" in fastssl.report("run").read_text(encoding="utf-8")
 

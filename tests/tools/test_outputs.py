@@ -63,12 +63,9 @@ def test_predict_finds_wrong_labels_and_images_worth_labeling(run, tmp_path):
         "down",
         "plain",
     )
-    every = {
-        row["path"]: row["confidence"] - row["confidence_2"]
-        for row in fastssl.predict(run, root / "unlabeled", top_k=2)
-    }
-    chosen = fastssl.predict(run, root, label_next=3)
-    assert chosen[0]["path"] == min(every, key=every.get) and sorted(row["label"] for row in chosen) == CLASSES
+    chosen = fastssl.predict(run, root, label_next=9, top_k=2)
+    assert sorted(row["path"] for row in chosen) == sorted(map(str, root.glob("unlabeled/*")))
+    assert all(row["margin"] == pytest.approx(row["confidence"] - row["confidence_2"], abs=1e-5) for row in chosen)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +103,7 @@ def test_users_text_stays_text(tmp_path, monkeypatch):
         for link in links
         if "svg+xml" in link
     ]
-    assert len(charts) == 12 and set(HOSTILE[1:]) <= set(charts[-1].itertext())
+    assert len(charts) == 13 and set(HOSTILE[1:]) <= set(charts[-1].itertext())
 
     monkeypatch.chdir(root)
     fastssl.predict(tmp_path / "<b>run", "=SUM(A1).png", "out.csv", top_k=3)

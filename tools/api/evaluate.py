@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 
-from fastssl.distributed import my_share
+from fastssl.distributed import my_share, on_main
 from fastssl.errors import UserError, first_few
+from fastssl.features.embedding import joined
 from fastssl.pipelines.engines import EngineName
 from fastssl.pipelines.renderer import Renderer
 from fastssl.pipelines.sources.datasets import Datasets
@@ -20,11 +21,12 @@ from fastssl.runs.folder import Images
 from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike
 from fastssl.runtime.hardware import DeviceName, Machine
-from fastssl.runtime.urls import is_url, shown
-from fastssl.tools.api.load import Model, as_model
+from fastssl.runtime.urls import is_url, lasting_name, shown
+from fastssl.tools.api.load import as_model
 from fastssl.tools.assembly.caller import machine_settings
+from fastssl.tools.assembly.model import Model
 from fastssl.training.accelerator import own_accelerator
-from fastssl.training.scoring import score
+from fastssl.training.scoring import score, score_logits
 
 
 def evaluate(
@@ -42,7 +44,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Top-1, top-5, balanced and per-class accuracy in percent. Classes are matched by name.
 
-    Images that the run learned from are left out, unless `split` is "train".
+    Images that the run learned from are left out, unless `split` is "train", or a new file of `labels` is an audit:
+    it names images that were in the pool without a label.
     """
     if not isinstance(run, Model):
         device = device or machine_settings(accelerator).get("device")
@@ -66,6 +69,8 @@ def _evaluate(model: Model, data: PathLike | Datasets | None, labeling: Labeling
     images = model.run.images() or _images_of_an_older_run(model, packed)
     is_evaluation = packed.known_by(images.evaluation)
 
+    if not split and len(audited := _audited(model, images, packed, labeling, is_evaluation)):
+        return _scored(model, packed, audited, name, "audit")
     split = split or next((name for name in EVALUATION_SPLITS if len(packed.ids(name))), None)
     ids = packed.ids(split or "train")
     ids = ids[(model.labels_in(packed) if model.settings.known_classes else packed.labels)[ids] >= 0]
@@ -84,13 +89,34 @@ def _evaluate(model: Model, data: PathLike | Datasets | None, labeling: Labeling
         cause = "has no evaluation split" if data is None else "holds only images that the run learned from"
         raise UserError(f"{name} {cause}. Give --data a folder of other labeled images.")
 
+    learned = {"learned_from" if split == "train" else "left_out": int(is_learned.sum())} if is_learned.any() else {}
+    return _scored(model, packed, ids, name, split) | learned
+
+
+def _scored(model: Model, packed: PackedData, ids: np.ndarray, name: str, split: str) -> dict[str, Any]:
     labels = model.labels_in(packed)[ids]
     if strange := [f"'{packed.classes[label]}'" for label in np.unique(packed.labels[ids[labels < 0]])]:
         raise UserError(f"{name} has classes that the run does not know: {first_few(strange)}.")
-    views = Renderer(packed, model.engine, model.device).plain_views(my_share(ids), "Scoring")
-    scores = score(model.network, views, torch.from_numpy(my_share(labels)), model.classes)
-    learned = {"learned_from" if split == "train" else "left_out": int(is_learned.sum())} if is_learned.any() else {}
-    return {"step": model.step, "split": split} | scores | learned
+    if model.settings.frozen:
+        model.backbone.share_out(packed, ids)
+        outputs = model.outputs(packed, ids, "Scoring")
+        scores = on_main(lambda: score_logits(joined(outputs).logits, torch.from_numpy(labels), model.classes))
+    else:
+        views = Renderer(packed, model.engine, model.device).plain_views(my_share(ids), "Scoring")
+        scores = score(model.network, views, torch.from_numpy(my_share(labels)), model.classes)
+    return {"step": model.step, "split": split} | scores
+
+
+def _audited(
+    model: Model, images: Images, packed: PackedData, labeling: Labeling, is_evaluation: np.ndarray
+) -> np.ndarray:
+    """The pool's images whose labels are new to the run, if a new file names such images and no new split."""
+    ids = packed.ids("train")
+    is_new = labeling.labels and lasting_name(labeling.labels) != model.settings.labels
+    if not is_new or not is_evaluation[packed.ids(*EVALUATION_SPLITS)].all():
+        return ids[:0]
+    ids = ids[(packed.labels[ids] >= 0) & ~np.isin(packed.groups[ids], packed.groups[packed.known_by(images.labeled)])]
+    return ids if packed.known_by(images.learned)[ids].any() else ids[:0]
 
 
 def _own_labeling(model: Model, place: PathLike | Datasets) -> Labeling:
@@ -119,8 +145,8 @@ def _images_of_an_older_run(model: Model, packed: PackedData) -> Images:
         chosen = model.selection(data)
     except UserError as error:
         say(f"Cannot tell which images this run learned from, so none is left out. {error}")
-        return Images(np.empty(0, np.uint64), np.empty(0, np.uint64))
-    return Images(data.keys(chosen.pool), data.keys(chosen.evaluation))
+        return Images(*np.empty((3, 0), np.uint64))
+    return Images(data.keys(chosen.pool), data.keys(chosen.evaluation), data.keys(chosen.pool[chosen.labeled]))
 
 
 def _learned(model: Model, images: Images, packed: PackedData, ids: np.ndarray) -> np.ndarray:

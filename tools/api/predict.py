@@ -1,7 +1,5 @@
 """`predict`."""
 
-import csv
-import io
 import itertools
 import json
 import os
@@ -10,10 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
+from fastssl.batch import Output
 from fastssl.errors import UserError
+from fastssl.features.coverage import herd, margins
 from fastssl.pipelines.engines import EngineName
 from fastssl.pipelines.images import BadImage, Stored, from_memory, read_file, standardise
 from fastssl.pipelines.prefetch import prefetched
@@ -22,13 +23,16 @@ from fastssl.pipelines.sources.folders import place_images
 from fastssl.pipelines.sources.labels import Labeling, tidy
 from fastssl.pipelines.sources.listing import images_among, list_files
 from fastssl.pipelines.sources.source import Source
-from fastssl.pipelines.sources.tables import FORMULA_STARTS
+from fastssl.pipelines.store.format import digest_of
 from fastssl.pipelines.store.shards import PackedData, is_packed
 from fastssl.runtime.console import Progress, say
 from fastssl.runtime.files import PathLike, write_atomic
 from fastssl.runtime.hardware import DeviceName, host_threads
 from fastssl.runtime.urls import is_url, shown
-from fastssl.tools.api.load import Model, as_model
+from fastssl.tools.api.load import as_model
+from fastssl.tools.api.sorting import check_sortable, sort_files
+from fastssl.tools.assembly.model import Model
+from fastssl.tools.spreadsheets import as_csv
 
 Input = PathLike | Image.Image | np.ndarray | Tensor
 Row = dict[str, Any]
@@ -47,6 +51,8 @@ class Scored(NamedTuple):
     paths: list[str]
     given: list[int]  # the label that the input gives each image, or -1
     probs: Tensor
+    features: Tensor
+    statuses: list[str]
 
 
 def predict(
@@ -57,6 +63,8 @@ def predict(
     top_k: int = 1,
     label_next: int | None = None,
     suspect: int | None = None,
+    sort_into: PathLike | None = None,
+    copy: bool = False,
     overwrite: bool = False,
     engine: EngineName | None = None,
     device: DeviceName | None = None,
@@ -65,6 +73,7 @@ def predict(
 
     An input may also be a PIL image, an array or a tensor; its `path` is then its place in `inputs`, as text.
     `label_next` keeps only the unlabeled images most worth labeling, and `suspect` only the labels that look wrong.
+    `sort_into` is a folder that gets a link to each file, or with `copy` a copy, under its class.
     """
     given = [Path(one).expanduser() if _is_path(one) else one for one in _as_list(inputs)]
     target = Path(out).expanduser() if out else None
@@ -78,19 +87,30 @@ def predict(
         raise UserError("Ask for --label-next or --suspect, one at a time.")
     if any(count is not None and count < 1 for count in (top_k, label_next, suspect)):
         raise UserError("--top-k, --label-next and --suspect must be 1 or more.")
+    if sort_into:
+        check_sortable(given, Path(sort_into).expanduser())
 
     model = as_model(run, engine=engine, device=device)
     batches = _score(model, given, wants_labels=bool(label_next or suspect))
     if label_next:
-        rows = _worth_labeling(batches, model.classes, top_k)[:label_next]
+        rows = _worth_labeling(batches, model.classes, top_k, label_next)
     elif suspect:
         rows = _suspects(batches, model.classes, top_k)[:suspect]
     else:
         rows = [row for batch in batches for row in _rows(batch, model.classes, top_k)]
     if target:
-        as_lines = target.suffix.lower() == ".jsonl"
-        write_atomic(target, "".join(json.dumps(row) + "\n" for row in rows) if as_lines else _as_csv(rows))
+        _write(rows, target)
+    if sort_into:
+        sort_files(rows, Path(sort_into).expanduser(), copy)
     return rows
+
+
+def _write(rows: list[Row], target: Path) -> None:
+    if target.suffix.lower() == ".jsonl":
+        text = "".join(json.dumps(row) + "\n" for row in rows)
+    else:
+        text = as_csv([rows[0] if rows else ["path", "label", "confidence", "status"], *map(dict.values, rows)])
+    write_atomic(target, text.encode(errors="backslashreplace"))
 
 
 def _is_path(one: Any) -> bool:
@@ -141,12 +161,12 @@ def _files(place: Path, model: Model, wants_labels: bool) -> list[tuple[str, int
 
 
 def _score_loose(model: Model, images: list[Loose]) -> Iterator[Scored]:
-    def read(group: list[Loose]) -> list[tuple[Loose, Stored]]:
+    def read(group: list[Loose]) -> list[tuple[Loose, Stored, int]]:
         usable = []
         for one in group:
             try:
                 data = read_file(one.path) if one.image is None else from_memory(one.image)
-                usable.append((one, standardise(data, model.conversion)))
+                usable.append((one, standardise(data, model.conversion), digest_of(data)))
             except BadImage as error:
                 if one.image is not None:  # the caller counts on a row for each
                     raise UserError(f"Input {one.path}: {error}.") from error
@@ -158,9 +178,10 @@ def _score_loose(model: Model, images: list[Loose]) -> Iterator[Scored]:
     with Progress("Predicting", len(images)) as progress:
         for group, usable in zip(groups, prefetched(read, groups, threads, threads)):
             if usable:
-                paths = [one.path for one, _ in usable]
-                probs = model.output_for([stored for _, stored in usable], paths).logits.softmax(dim=1).cpu()
-                yield Scored(paths, [one.label for one, _ in usable], probs)
+                loose, stored, digests = zip(*usable)
+                paths, are_files = [one.path for one in loose], all(one.image is None for one in loose)
+                output = model.output_for(stored, paths, np.array(digests, np.uint64) if are_files else None)
+                yield _scored(model, paths, [one.label for one in loose], output)
             progress.advance(len(group))
 
 
@@ -182,10 +203,16 @@ def _score_packed(model: Model, data: PackedData) -> Iterator[Scored]:
     named = zip(data.paths(), model.labels_in(data).tolist())
     for output in model.outputs(data, np.arange(len(data.index)), "Predicting"):
         paths, given = map(list, zip(*itertools.islice(named, len(output.logits))))
-        yield Scored(paths, given, output.logits.softmax(dim=1).cpu())
+        yield _scored(model, paths, given, output)
 
 
-def _rows(batch: Scored, classes: list[str], top_k: int) -> list[Row]:
+def _scored(model: Model, paths: list[str], given: list[int], output: Output) -> Scored:
+    probs = output.logits.softmax(dim=1).cpu()
+    return Scored(paths, given, probs, output.features.cpu(), model.triage.statuses(probs.amax(dim=1), output.features))
+
+
+def _rows(batch: Scored, classes: list[str], top_k: int, **more: list[Any]) -> list[Row]:
+    """`more` are further columns, which come before the status."""
     best = batch.probs.topk(min(top_k, len(classes)))
     rows = []
     for path, labels, confidences in zip(batch.paths, best.indices.tolist(), best.values.tolist()):
@@ -194,42 +221,33 @@ def _rows(batch: Scored, classes: list[str], top_k: int) -> list[Row]:
             suffix = f"_{place}" if place > 1 else ""
             row |= {f"label{suffix}": classes[label], f"confidence{suffix}": round(confidence, 6)}
         rows.append(row)
-    return rows
+    more["status"] = batch.statuses
+    return [row | dict(zip(more, values)) for row, values in zip(rows, zip(*more.values()))]
 
 
-def _worth_labeling(batches: Iterator[Scored], classes: list[str], top_k: int) -> list[Row]:
-    """The smallest margins between the two likeliest classes, with the predicted classes taking turns."""
-    by_class: dict[str, list[Row]] = {}
+def _worth_labeling(batches: Iterator[Scored], classes: list[str], top_k: int, count: int) -> list[Row]:
+    """Those that best cover the images which the model is unsure of."""
+    rows, parts = [], []
     for batch in batches:
-        first, second = batch.probs.topk(2).values.T
-        for row, given, margin in zip(_rows(batch, classes, top_k), batch.given, (first - second).tolist()):
-            if given < 0:
-                by_class.setdefault(row["label"], []).append(row | {"margin": round(margin, 6)})
-    if not by_class:
+        margin = margins(batch.probs)
+        rows += _rows(batch, classes, top_k, margin=[round(value, 6) for value in margin.tolist()])
+        parts.append((batch.features, torch.tensor(batch.given) >= 0, 1 - margin))
+    features, is_labeled, doubts = (torch.cat(part) for part in zip(*parts))
+    if is_labeled.all():
         raise UserError("Every image in the input has a label already. Give unlabeled ones with --label-next.")
-    ranked = [turn for rows in by_class.values() for turn in enumerate(sorted(rows, key=lambda row: row["margin"]))]
-    return [row for _, row in sorted(ranked, key=lambda turn: (turn[0], turn[1]["margin"]))]
+    return [rows[place] for place in herd(features, count, is_labeled, ~is_labeled, doubts)]
 
 
 def _suspects(batches: Iterator[Scored], classes: list[str], top_k: int) -> list[Row]:
     """Images whose given label the model disagrees with, the least likely label first."""
     rows, any_label = [], False
     for batch in batches:
-        for row, given, probs in zip(_rows(batch, classes, top_k), batch.given, batch.probs):
-            any_label |= given >= 0
-            if given >= 0 and classes[given] != row["label"]:
-                rows.append(row | {"given_label": classes[given], "given_confidence": round(probs[given].item(), 6)})
+        any_label |= max(batch.given) >= 0
+        given = {
+            "given_label": [classes[label] if label >= 0 else None for label in batch.given],
+            "given_confidence": [round(probs[label].item(), 6) for probs, label in zip(batch.probs, batch.given)],
+        }
+        rows += [row for row in _rows(batch, classes, top_k, **given) if row["given_label"] not in (None, row["label"])]
     if not any_label:
         raise UserError("No image in the input has a label. Give class folders or packed data with --suspect.")
     return sorted(rows, key=lambda row: row["given_confidence"])
-
-
-def _as_csv(rows: list[Row]) -> bytes:
-    def as_text(cell: Any) -> Any:
-        # The apostrophe stops a spreadsheet from running the cell as a formula.
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(FORMULA_STARTS) else cell
-
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(rows[0] if rows else ["path", "label", "confidence"])
-    writer.writerows(map(as_text, row.values()) for row in rows)
-    return text.getvalue().encode(errors="backslashreplace")

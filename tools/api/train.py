@@ -1,15 +1,19 @@
 """`train`: claim the run folder, then start or resume."""
 
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from accelerate import Accelerator
 
-from fastssl.distributed import on_main, world_size
+from fastssl.distributed import on_main, rank, world_size
 from fastssl.errors import UserError
 from fastssl.pipelines.selection import MIN_TO_HOLD_OUT
 from fastssl.pipelines.sources.datasets import Datasets
-from fastssl.recipes import family
+from fastssl.recipes import family, method_shown
 from fastssl.recipes.auto import evaluation_interval
 from fastssl.runs.folder import Run
 from fastssl.runs.metrics import Record
@@ -23,6 +27,8 @@ from fastssl.tools.assembly.build import build_engines, build_loader, build_step
 from fastssl.tools.assembly.caller import machine_settings
 from fastssl.tools.assembly.claim import check, claim, stored_config
 from fastssl.tools.assembly.engines import Engines
+from fastssl.tools.assembly.frozen import fit_frozen
+from fastssl.tools.assembly.guesses import build_backbone, calibrate, first_guesses, guided
 from fastssl.tools.assembly.scorer import Scorer
 from fastssl.tools.assembly.setup import Setup, set_up
 from fastssl.tools.assembly.trackers import require_trackers, tracking
@@ -55,7 +61,8 @@ def train(
         if result := on_main(lambda: check(run, setup, family(recipe))):
             say(f"{run.folder} is finished already, with its stored settings. To train again, give another --out.")
         else:
-            result = _train(run, setup, family(recipe), ours, accelerator.trackers if accelerator else [])
+            fit = _fit_frozen if setup.config.frozen else _train
+            result = fit(run, setup, family(recipe), ours, accelerator.trackers if accelerator else [])
         if not setup.config.keep_checkpoints:
             on_main(run.checkpoints.drop_all)
     return result
@@ -67,28 +74,55 @@ def _train(run: Run, setup: Setup, family: str | None, accelerator: Accelerator,
             held.enter_context(own_compile_cache())
         # All that can refuse a setting comes before the first write, so that a mistake leaves no run behind.
         engines = build_engines(setup)
+        started, is_new = time.perf_counter(), not on_main(run.has_learned)
+        guesses, head = first_guesses(setup, engines.scoring) if is_new else (run.guesses(), None)
         if setup.has_budget:
-            setup = spend_budget(setup, accelerator, engines)
-        batches = build_loader(setup, engines.training)
-        step = build_step(setup, accelerator, None if on_main(run.has_learned) else engines.scoring)
+            budgeted = spend_budget(guided(setup, guesses), accelerator, engines, time.perf_counter() - started)
+            setup = replace(budgeted, selection=setup.selection)
+        training = guided(setup, guesses)
+        batches = build_loader(training, engines.training)
+        step = build_step(training, accelerator, engines.scoring if is_new else None, head)
         if result := on_main(lambda: claim(run, setup, family, held)):
             return result
-        _announce(setup, engines, step)
-        held.enter_context(tracking(accelerator, run, setup.config))
+        if guesses:
+            on_main(lambda: run.remember_guesses(guesses))
+        _announce(setup, engines, f"for {setup.settings.steps:,} steps", step)
+        track = held.enter_context(tracking(accelerator, run, setup.config, callers_trackers))
+        scorer = Scorer(setup, engines.scoring, step.outlier_scores)
 
-        def track(scalars: Record, at: int) -> None:
-            for tracker in [*accelerator.trackers, *callers_trackers]:
-                tracker.log(scalars, step=at)
+        def conclude() -> Record:
+            """On rank 0, once the final network is scored."""
+            described = _describe(setup, engines, step, trainer.checked_step.fallbacks)
+            if guesses and scorer.latest is not None:
+                described |= calibrate(run, setup, engines.scoring, scorer.latest, guesses)
+            return described
 
         interval = setup.settings.eval_every or evaluation_interval(setup.settings, setup.selection)
         loop = setup.settings.model_copy(update={"eval_every": interval})
-        trainer = Trainer(loop, run, step, batches, Scorer(setup, engines.scoring, step.outlier_scores), track)
-        return trainer.fit(lambda: _describe(setup, engines, step, trainer.checked_step.fallbacks))
+        trainer = Trainer(loop, run, step, batches, scorer, track)
+        return trainer.fit(conclude)
 
 
-def _describe(setup: Setup, engines: Engines, step: TrainStep, step_fallbacks: list[str]) -> Record:
+def _fit_frozen(run: Run, setup: Setup, family: str | None, accelerator: Accelerator, callers_trackers: list) -> Record:
+    started, engines = time.perf_counter(), build_engines(setup)
+    backbone = build_backbone(setup, engines.scoring)
+    with ExitStack() as held:
+        if result := on_main(lambda: claim(run, setup, family, held)):
+            return result
+        _announce(setup, engines, "frozen")
+        track = held.enter_context(tracking(accelerator, run, setup.config, callers_trackers))
+        backbone.share_out(setup.data, np.r_[setup.selection.evaluation, setup.selection.pool])
+        result = on_main(lambda: fit_frozen(run, setup, backbone, _describe(setup, engines), started))
+        if rank() == 0:
+            track({key: value for key, value in result.items() if isinstance(value, float)}, 0)
+        return result
+
+
+def _describe(
+    setup: Setup, engines: Engines, step: TrainStep | None = None, step_fallbacks: Sequence[str] = ()
+) -> Record:
     return {
-        "method": setup.settings.method["name"],
+        "method": method_shown(setup.config),
         "split": setup.selection.split,
         "labels": len(setup.selection.labeled),
         "pool": len(setup.selection.pool),
@@ -96,28 +130,34 @@ def _describe(setup: Setup, engines: Engines, step: TrainStep, step_fallbacks: l
         "hardware": describe(setup.machine.device),
         "precision": setup.machine.precision,
         "ranks": world_size(),
-        "compiled": step.compiles,
-        "cuda_graph": step.replays,
-        "fallbacks": engines.fallbacks + step_fallbacks,
+        "compiled": bool(step and step.compiles),
+        "cuda_graph": bool(step and step.replays),
+        "fallbacks": [*engines.fallbacks, *step_fallbacks],
     }
 
 
-def _announce(setup: Setup, engines: Engines, step: TrainStep) -> None:
+def _announce(setup: Setup, engines: Engines, length: str, step: TrainStep | None = None) -> None:
     settings, selection, machine = setup.settings, setup.selection, setup.machine
+    labels = f"the guesses of {settings.teacher}" if settings.teacher else f"{len(selection.labeled):,} labels"
     say(
-        f"{settings.method['name']} with {settings.model} at {Sides.of(settings.image_size)} "
-        f"for {settings.steps:,} steps: {len(selection.labeled):,} labels in a pool of {len(selection.pool):,}, "
-        f"{len(setup.data.classes):,} classes."
+        f"{method_shown(settings)} with {settings.model} at {Sides.of(settings.image_size)}, {length}: "
+        f"{labels} in a pool of {len(selection.pool):,}, {len(setup.data.classes):,} classes."
     )
-    extras = {"compiled": step.compiles, "CUDA graph": step.replays, f"{world_size()} ranks": world_size() > 1}
+    extras = {"compiled": step and step.compiles, "CUDA graph": step and step.replays}
+    extras[f"{world_size()} ranks"] = world_size() > 1
     device = f"device {machine.device} ({describe(machine.device)})"
     facts = [f"Engine {engines.training.name}", device, f"precision {machine.precision}"]
     say(", ".join(facts + [extra for extra, applies in extras.items() if applies]) + ".")
-    if len(selection.labeled) == len(selection.pool) and step.method.views.labeled and step.method.views.unlabeled:
+    if (
+        len(selection.labeled) == len(selection.pool)
+        and step
+        and step.method.views.labeled
+        and step.method.views.unlabeled
+    ):
         say("Every image in the pool is labeled. To learn from a few labels, add --labels-per-class N.")
     if selection.split == "holdout":
         say(f"With no val or test split, {len(selection.evaluation):,} labeled images are held out to score on.")
-    elif not selection.split and not settings.clusters:
+    elif not selection.split and not settings.clusters and step:
         if settings.holdout:
             say(f"Nothing is held out: every class would need {MIN_TO_HOLD_OUT} labels, with some to spare.")
         say("There is no evaluation split (val/ or test/), so training runs with no accuracy to report.")

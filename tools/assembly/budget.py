@@ -25,8 +25,11 @@ TIMING_SHARE, TIMING_SECONDS = 0.01, (1, 30)  # of the budget, within these limi
 SCORING_SHARE, MOST_SCORINGS = 0.04, 20
 
 
-def spend_budget(setup: Setup, accelerator: Accelerator, engines: Engines) -> Setup:
-    """The setup with its steps fixed, from a trial of each shape that the run will have. All ranks must call this."""
+def spend_budget(setup: Setup, accelerator: Accelerator, engines: Engines, spent: float = 0) -> Setup:
+    """The setup with its steps fixed, from a trial of each shape that the run will have. All ranks must call this.
+
+    The seconds that are `spent` already come off a budget of minutes, up to half of it.
+    """
     settings = setup.settings
     trial = _with(setup, steps=TRIAL_STEPS)
     loader, step = build_loader(trial, engines.training), CheckedStep(build_step(trial, accelerator))
@@ -47,7 +50,7 @@ def spend_budget(setup: Setup, accelerator: Accelerator, engines: Engines) -> Se
 
     assert settings.minutes
     say(f"Timing a few steps, to fit the run into {settings.minutes:g} min.")
-    budget = 60 * settings.minutes
+    budget = max(60 * settings.minutes - on_main(lambda: spent), 30 * settings.minutes)
     window = min(max(TIMING_SHARE * budget, TIMING_SECONDS[0]), TIMING_SECONDS[1]) / len(starts)
     a_step = mean(_seconds_a_step(setup, loader, take, start, window) for start in starts)
     a_scoring = _seconds_a_scoring(trial, engines, step)

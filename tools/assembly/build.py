@@ -5,18 +5,16 @@ from accelerate import Accelerator
 
 from fastssl.distributed import rank, world_size
 from fastssl.errors import UserError
+from fastssl.features.head import Head
 from fastssl.methods import Task
-from fastssl.networks import Network
-from fastssl.networks.factory import create_network, survey
+from fastssl.networks.factory import survey
 from fastssl.pipelines.engines import EngineChoice
-from fastssl.pipelines.loader import Loader, Share, reduced_size
+from fastssl.pipelines.loader import Loader, Share, build_ctaugment, reduced_size
 from fastssl.recipes import method_config
-from fastssl.runtime.console import say
-from fastssl.runtime.process import seed_generators
 from fastssl.settings import Sides
 from fastssl.tools.assembly.engines import Engines, choose_engines
 from fastssl.tools.assembly.setup import Setup
-from fastssl.tools.assembly.start import start_network
+from fastssl.tools.assembly.start import build_network, start_network
 from fastssl.training.step import TrainStep
 
 
@@ -30,17 +28,12 @@ def build_loader(setup: Setup, engine: EngineChoice) -> Loader:
     return Loader(setup.data, setup.selection, settings, settings.policy(), engine, device, settings.steps, share)
 
 
-def build_network(setup: Setup, pretrained: bool = False) -> Network:
-    seed_generators(setup.settings.seed, setup.machine.device)
-    if pretrained and setup.module is None:
-        say(f"Loading the pretrained {setup.settings.model}; the first time, that is a download.")
-    return create_network(setup.blueprint, pretrained)
-
-
-def build_step(setup: Setup, accelerator: Accelerator, start_with: EngineChoice | None = None) -> TrainStep:
+def build_step(
+    setup: Setup, accelerator: Accelerator, start_with: EngineChoice | None = None, head: Head | None = None
+) -> TrainStep:
     """`start_with` is the engine for a new run's first look at its data. Without one, the weights are left random."""
     settings, selection = setup.settings, setup.selection
-    network = build_network(setup, pretrained=settings.pretrained and not settings.weights and start_with is not None)
+    network = start_network(setup, start_with, head) if start_with else build_network(setup)
     found = survey(network, setup.blueprint)
     if (first := reduced_size(settings.image_size, settings.image_start)) != Sides.of(settings.image_size):
         try:
@@ -56,7 +49,8 @@ def build_step(setup: Setup, accelerator: Accelerator, start_with: EngineChoice 
         steps=settings.steps,
         unlabeled_batch=settings.batch_size * settings.unlabeled_ratio,
     )
-    if start_with:
-        start_network(setup, network, start_with)
     method = setup.method(task, method_config(settings.method, setup.method))
-    return TrainStep(settings, setup.machine, accelerator, network, found.ends_in_classifier, method, settings.seed)
+    ctaugment = build_ctaugment(settings.augment, setup.method.views, settings.steps)
+    return TrainStep(
+        settings, setup.machine, accelerator, network, found.ends_in_classifier, method, settings.seed, ctaugment
+    )

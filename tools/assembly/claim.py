@@ -62,9 +62,15 @@ def claim(run: Run, setup: Setup, family: str | None, held: ExitStack) -> dict[s
     card = _card(setup, family or (run.card().get("recipe") if run.has_learned() else None))
     write_atomic(run.config_path, dump(setup.config))
     write_json(run.card_path, card)
+    if not run.has_learned():  # what a start that came to nothing has left
+        run.guesses_path.unlink(missing_ok=True)
+        run.triage_path.unlink(missing_ok=True)
     chosen = setup.selection
-    learned = chosen.pool if setup.method.views.unlabeled else chosen.pool[chosen.labeled]
-    run.remember(Images(setup.data.keys(learned), setup.data.keys(chosen.evaluation)))
+    labeled = setup.data.keys(chosen.pool[chosen.labeled])
+    learned = labeled if setup.is_labels_only else setup.data.keys(chosen.pool)
+    if setup.config.teacher and (teachers := Run(setup.config.teacher).images()):  # it passes on what it has seen
+        learned, labeled = np.union1d(learned, teachers.learned), teachers.labeled
+    run.remember(Images(learned, setup.data.keys(chosen.evaluation), labeled))
     return None
 
 

@@ -23,9 +23,11 @@ class Scorer:
         self.engine = choice.make(setup.settings.policy())
         self.ids = my_share(setup.selection.evaluation)
         self.renderer = Renderer(self.data, self.engine, setup.machine.device, keep=self.ids)
+        self.latest: Network | None = None  # that it was given
 
     def __call__(self, network: Network) -> dict[str, Any]:
         """Empty where there is no evaluation split. A clustering network's head is first put in the classes' order."""
+        self.latest = network
         selection, classes = self.setup.selection, self.data.classes
         if self.setup.method.clusters and len(selection.labeled):
             ids = my_share(selection.pool[selection.labeled])

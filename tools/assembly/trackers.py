@@ -1,7 +1,7 @@
 """TensorBoard, Weights & Biases and MLflow, with one run there for each of ours."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
@@ -11,6 +11,7 @@ from fastssl.distributed import rank
 from fastssl.errors import UserError, first_line
 from fastssl.recipes.config import FREE_TO_CHANGE, Config
 from fastssl.runs.folder import Run
+from fastssl.runs.metrics import Record
 from fastssl.runtime.files import read_json, write_json
 from fastssl.settings import flatten
 
@@ -23,7 +24,21 @@ def require_trackers(config: Config) -> None:
 
 
 @contextmanager
-def tracking(accelerator: Accelerator, run: Run, config: Config) -> Iterator[None]:
+def tracking(
+    accelerator: Accelerator, run: Run, config: Config, callers: list
+) -> Iterator[Callable[[Record, int], None]]:
+    """Yields what passes a step's scalars on, to our trackers and to the caller's."""
+
+    def track(scalars: Record, step: int) -> None:
+        for tracker in [*accelerator.trackers, *callers]:
+            tracker.log(scalars, step=step)
+
+    with _started(accelerator, run, config):
+        yield track
+
+
+@contextmanager
+def _started(accelerator: Accelerator, run: Run, config: Config) -> Iterator[None]:
     """A resumed run goes on under the ids that it was first given."""
     if not config.trackers or rank() > 0:
         yield

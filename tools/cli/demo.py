@@ -40,5 +40,5 @@ def demo(out: PathLike | None = None) -> str:
         f"\nDigits: {semi['labels']} labels, {semi['pool']:,} images, scored on {semi['samples']} others.\n\n"
         f"{table(['method', 'top-1'], rows)}\n\n{look}"
         "Next, your own images, in a folder a class and the rest in unlabeled/:\n"
-        "  fastssl train finetune --data photos --out runs/photos"
+        "  fastssl train quick --data photos --out runs/photos"
     )

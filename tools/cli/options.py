@@ -14,6 +14,7 @@ ENGINES = ["dali", "torch"]
 LABELING = ("labels", "path_column", "label_column", "classes")
 LABELS_HELP = "a CSV, TSV, JSON Lines or .xlsx file with the columns path, label and, if you like, split"
 NOT_SETTINGS = ["recipe", "data", "out", "methods", "seeds", "parts", "seconds", "trace", "views", "imports"]
+NOT_SETTINGS += ["count", "random", "suspect"]
 
 
 class Command(NamedTuple):

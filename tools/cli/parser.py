@@ -3,12 +3,12 @@
 import argparse
 
 import fastssl
-from fastssl.tools.cli.commands import data, machine, models, training
+from fastssl.tools.cli.commands import data, features, machine, models, training
 from fastssl.tools.cli.options import Command
 
 SETTINGS_HELP = "Any setting can follow as key=value, such as lr=0.01, model=resnet18 or method.threshold=0.9."
 IMPORT_HELP = "first run this module or .py file, which registers a network of your own"
-COMMANDS: list[Command] = [*data.COMMANDS, *training.COMMANDS, *models.COMMANDS, *machine.COMMANDS]
+COMMANDS: list[Command] = [*data.COMMANDS, *features.COMMANDS, *training.COMMANDS, *models.COMMANDS, *machine.COMMANDS]
 
 
 def make_parser() -> argparse.ArgumentParser:

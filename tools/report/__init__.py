@@ -1,27 +1,25 @@
 """`report`: one HTML page that needs no network and no script."""
 
-import base64
 import html
-import io
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import torch
-from PIL import Image
 
 from fastssl.errors import UserError
+from fastssl.recipes import method_shown
 from fastssl.recipes.files import dump, read_config
-from fastssl.runs.certainty import certainty, gaps, stated
+from fastssl.runs.certainty import ESTIMATE_CAVEAT, certainty, gaps, stated
 from fastssl.runs.folder import Run
 from fastssl.runs.metrics import read_records
 from fastssl.runtime.console import duration
 from fastssl.runtime.files import PathLike, write_atomic
 from fastssl.runtime.process import as_guest
+from fastssl.tools.pages import bears, templates, thumbnail
 from fastssl.tools.report import charts
 from fastssl.tools.report.probe import Probe, probe
 from fastssl.training.trainer import LoopConfig
@@ -34,9 +32,9 @@ class Page(type(Path())):  # type: ignore[misc]  # before Python 3.12, Path itse
     """The path of a report. A notebook shows the page."""
 
     def _repr_html_(self) -> str | None:
-        if not self.is_file() or MARK not in (page := self.read_bytes())[:1000]:
+        if not bears(self, MARK):
             return None  # a path made from this one
-        return f'<iframe sandbox srcdoc="{html.escape(page.decode())}" width="100%" height="800"></iframe>'
+        return f'<iframe sandbox srcdoc="{html.escape(self.read_bytes().decode())}" width="100%" height="800"></iframe>'
 
 
 def report(runs: PathLike | Sequence[PathLike], out: PathLike | None = None) -> Path:
@@ -52,7 +50,7 @@ def _write(runs: PathLike | Sequence[PathLike], out: PathLike | None) -> Path:
     given = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     folders = [run for place in given for run in _runs_in(place)]
     path = Path(out).expanduser() if out else given[0] / "report.html"
-    if path.exists() and (path.is_dir() or MARK not in path.read_bytes()[:1000]):
+    if path.exists() and not bears(path, MARK):
         raise UserError(f"{path} already exists and is not a report. Choose another --out.")
     places = [run.folder.resolve() for run in folders]
     common = os.path.commonpath([place.parent for place in places])
@@ -60,13 +58,14 @@ def _write(runs: PathLike | Sequence[PathLike], out: PathLike | None) -> Path:
     methods = _by_method(sections)
     for seeds in methods.values():  # a look at the data takes seconds, so the first seed stands for the others
         seeds[0] |= _look(seeds[0]["run"], seeds[0]["charts"])
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
-    )
+    environment = templates(Path(__file__).parent)
     environment.filters |= {"duration": duration, "stated": stated, "gaps": gaps}
+    is_trained = not all(section["config"].frozen for section in sections)
     curves = charts.accuracy({name: [seed["records"] for seed in seeds] for name, seeds in methods.items()})
     curves |= charts.curves({section["name"]: section["records"] for section in sections})
-    page = environment.get_template("page.html").render(sections=sections, curves=curves)
+    page = environment.get_template("page.html").render(
+        sections=sections, curves=curves if is_trained else {}, caveat=ESTIMATE_CAVEAT
+    )
     write_atomic(path, page.encode(errors="replace"))
     return path
 
@@ -104,11 +103,12 @@ def _section(run: Run, name: Path) -> dict[str, Any]:
         "run": run,
         "name": str(name),
         "config": config,
+        "method": method_shown(config),
         "settings": dump(config),
         "records": records,
         "latest": latest,
     }
-    return section | {"charts": charts.pseudo_labels(records, classes)}
+    return section | {"charts": charts.pseudo_labels(records, classes) | charts.ctaugment(latest)}
 
 
 def _look(run: Run, drawn: charts.Charts) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _look(run: Run, drawn: charts.Charts) -> dict[str, Any]:
         seen = probe(run)
     except UserError as error:
         return {"note": f"Only the metrics are shown. {error}"}
-    drawn = drawn | charts.confusion(seen, classes) | charts.features(seen, classes)
+    drawn = drawn | charts.confusion(seen, classes) | charts.coverage(seen) | charts.features(seen, classes)
     return {"charts": drawn, "mistakes": seen.mistakes(classes), "samples": _samples(seen, classes)}
 
 
@@ -131,7 +131,7 @@ def _samples(seen: Probe, classes: list[str]) -> list[dict[str, Any]]:
             "label": classes[label],
             "images": [
                 {
-                    "source": _thumbnail(encoded[sample]),
+                    "source": thumbnail(encoded[sample], THUMBNAIL),
                     "path": paths[sample],
                     "confidence": confidence,
                     "truth": classes[truth] if truth not in (-1, label) else None,
@@ -141,10 +141,3 @@ def _samples(seen: Probe, classes: list[str]) -> list[dict[str, Any]]:
         }
         for label, rows in groups
     ]
-
-
-def _thumbnail(encoded: bytes) -> str:
-    image = Image.open(io.BytesIO(encoded))
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(small := io.BytesIO(), "JPEG", quality=88)
-    return "data:image/jpeg;base64," + base64.b64encode(small.getvalue()).decode()

@@ -12,6 +12,7 @@ import torch
 from fastssl.features.means import class_means
 from fastssl.runs.metrics import Record
 from fastssl.tools.plotting import COLOURS, COSTS, accuracy_against, chart, scored_points, short
+from fastssl.tools.report.ctaugment import draw_weights
 from fastssl.tools.report.probe import SHOWN_CLASSES, Probe
 
 Charts = dict[str, str]
@@ -100,6 +101,36 @@ def pseudo_labels(records: list[Record], classes: list[str]) -> Charts:
             else:
                 axes.stairs(np.sort(recent)[::-1], fill=True)
                 axes.set_xlabel(f"classes, from the most ({short(classes[recent.argmax()])}) to the fewest")
+    return charts
+
+
+def ctaugment(result: Record) -> Charts:
+    charts: Charts = {}
+    if "ctaugment" in result:
+        with _chart(charts, "What CTAugment learned", SQUARE) as axes:
+            draw_weights(axes, result["ctaugment"])
+    return charts
+
+
+def coverage(seen: Probe) -> Charts:
+    """On the evaluation images, or else on the labels that were cross-validated."""
+    charts: Charts = {}
+    confidences, hits, what = seen.evaluation.confidence, seen.evaluation.predicted == seen.evaluation.truth, "images"
+    if not len(hits) and seen.guesses:
+        confidences, hits, what = seen.guesses.held_confidences, seen.guesses.hits, "cross-validated labels"
+    if not len(hits):
+        return charts
+    order, answered = np.argsort(-confidences, kind="stable"), np.arange(1, len(hits) + 1)
+    shares = 100 * answered / len(hits)
+    with _chart(charts, f"Error against coverage, on {len(hits):,} {what}", SQUARE) as axes:
+        axes.plot(shares, 100 * np.cumsum(~hits[order]) / answered, color=COLOURS[0], label="found")
+        promised = 100 * np.cumsum(1 - confidences[order]) / answered
+        axes.plot(shares, promised, "--", color=COLOURS[1], label="as the confidence promises")
+        sure = 100 * np.mean(confidences >= seen.sure_from)
+        axes.axvline(sure, color="0.4", lw=1, label=f"sure, from a confidence of {seen.sure_from:.0%}")
+        axes.set(xlabel="images answered, the surest first (%)", ylabel="error among them (%)", xlim=(0, 101))
+        axes.grid(alpha=0.25)
+        axes.legend()
     return charts
 
 

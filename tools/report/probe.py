@@ -8,7 +8,7 @@ import numpy as np
 
 from fastssl.features.embedding import joined
 from fastssl.pipelines.store.shards import PackedData
-from fastssl.runs.folder import Run
+from fastssl.runs.folder import Guesses, Run
 from fastssl.settings import Sides
 from fastssl.tools.api.load import load
 
@@ -32,6 +32,8 @@ class Probe:
     evaluation_size: int
     pool: Seen
     labeled: Seen
+    sure_from: float
+    guesses: Guesses | None
 
     def mistakes(self, classes: list[str]) -> list[tuple[str, str, int]]:
         pairs = Counter(zip(self.evaluation.truth.tolist(), self.evaluation.predicted.tolist()))
@@ -66,4 +68,5 @@ def probe(run: Run) -> Probe:
     shown = np.sort(popular[:SHOWN_CLASSES])
     labeled = [selection.pool[selection.labeled[selection.labels == label][:PER_TEMPLATE]] for label in shown]
     evaluation = see(random.permutation(selection.evaluation)[:limit])
-    return Probe(data, shown, evaluation, len(selection.evaluation), pool, see(np.concatenate(labeled)))
+    size, given = len(selection.evaluation), see(np.concatenate(labeled))
+    return Probe(data, shown, evaluation, size, pool, given, model.triage.sure_from, run.guesses())

@@ -1,0 +1,15 @@
+# A small, fast network that learns another run's guesses over the pool. Add teacher=RUN.
+model: mobilenetv4_conv_small.e2400_r224_in1k
+pretrained: true
+method: supervised
+image_size: auto
+steps: auto
+batch_size: 64
+unlabeled_ratio: 1
+optimizer: adamw
+lr: 0.0005
+schedule: linear
+weight_decay: 0.05
+warmup: 0.1
+clip_norm: 1
+augment: {style: crop, whole: true, interpolation: bicubic}
