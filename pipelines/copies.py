@@ -3,10 +3,11 @@
 A small signature finds candidates in near-linear time, and their pixels decide.
 """
 
+import base64
 import io
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageCms
 
 SIGNATURE_SIDE = 8
 SIGNATURE_BYTES = SIGNATURE_SIDE**2
@@ -21,6 +22,13 @@ BLOCK_GAP, BLOCK_GAP_SHARE = 2.5, 0.25
 RESIZED_GAP, COMPRESSED_GAP, LOSSLESS_GAP = 3, 2.5, 1
 COLOUR_GAP = 12
 SMALLEST_SIDE, LEAST_CONTRAST = 16, 2  # with less, too little is left to tell a copy from a likeness
+# Most tools drop a colour profile and keep the numbers. So an image that we bring to sRGB gets the signature of its own
+# numbers, and carries its profile in a comment.
+PROFILE_NOTE, LARGEST_NOTED_PROFILE = "converted from the profile ", 40_000
+
+
+def profile_note(profile: bytes) -> str:
+    return PROFILE_NOTE + base64.b64encode(profile).decode() if len(profile) <= LARGEST_NOTED_PROFILE else ""
 
 
 def signature(image: Image.Image) -> bytes:
@@ -62,7 +70,15 @@ def is_copy(first: bytes, second: bytes) -> bool:
     overall_gap = RESIZED_GAP if smaller.size != larger.size else LOSSLESS_GAP if is_lossless else COMPRESSED_GAP
     # Half the smaller's size leaves out what compression and resampling change most.
     blocks = [min(DETAIL_SIDE, side // 2) // BLOCK for side in (width, height)]
-    one, other = (_in_blocks(image, *blocks) for image in images)
+    shown = [_shrunk(image, *blocks) for image in images]
+    pairs = [shown]
+    for own, other in (shown, shown[::-1]):
+        if to_srgb := _noted(own):
+            pairs.append([own, to_srgb.apply(other)])
+    return any(_agree(_in_blocks(one), _in_blocks(other), overall_gap, is_lossless) for one, other in pairs)
+
+
+def _agree(one: np.ndarray, other: np.ndarray, overall_gap: float, is_lossless: bool) -> bool:
     contrast = np.minimum(one[..., 0].std(axis=1), other[..., 0].std(axis=1))
     gap = one - other
     shading = np.sqrt(np.mean((gap[..., 0] if is_lossless else _untoned(gap[..., 0], one)) ** 2, axis=1))
@@ -81,12 +97,28 @@ def _untoned(gap: np.ndarray, colours: np.ndarray) -> np.ndarray:
     return gap - (terms @ np.linalg.lstsq(terms, gap.ravel())[0]).reshape(gap.shape)
 
 
-def _in_blocks(image: Image.Image, across: int, down: int) -> np.ndarray:
-    """(blocks, pixels, 3) of luma and chroma."""
+def _noted(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
+    note = image.info.get("comment", "")
+    note = note.decode("latin-1") if isinstance(note, bytes) else note
+    if not note.startswith(PROFILE_NOTE):
+        return None
+    try:
+        profile = io.BytesIO(base64.b64decode(note.removeprefix(PROFILE_NOTE)))
+        return ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), "RGB", "RGB")
+    except (ValueError, ImageCms.PyCMSError):
+        return None
+
+
+def _shrunk(image: Image.Image, across: int, down: int) -> Image.Image:
     size = (across * BLOCK, down * BLOCK)
     _, box = image.draft(None, (4 * size[0], 4 * size[1])) or (None, None)
-    pixels = np.asarray(image.convert("RGB").resize(size, Image.Resampling.BILINEAR, box).convert("YCbCr"), np.float32)
-    return pixels.reshape(down, BLOCK, across, BLOCK, 3).swapaxes(1, 2).reshape(-1, BLOCK**2, 3)
+    return image.convert("RGB").resize(size, Image.Resampling.BILINEAR, box)
+
+
+def _in_blocks(image: Image.Image) -> np.ndarray:
+    """(blocks, pixels, 3) of luma and chroma."""
+    pixels = np.asarray(image.convert("YCbCr"), np.float32)
+    return pixels.reshape(-1, BLOCK, image.width // BLOCK, BLOCK, 3).swapaxes(1, 2).reshape(-1, BLOCK**2, 3)
 
 
 def _low_frequencies(signatures: np.ndarray) -> np.ndarray:

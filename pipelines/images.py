@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import filetype
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from fastssl.pipelines.copies import signature
+from fastssl.pipelines.copies import profile_note, signature
 from fastssl.pipelines.depth import (
     PNG_DEPTH_AT,
     TIFF_STARTS,
@@ -239,7 +239,13 @@ def _reencode(image: Image.Image, conversion: Conversion, lossy: bool) -> Stored
     shortest, longest = (round(side * shrink) for side in sorted(image.size))
     if lossy:
         image.draft(None, (max(1, round(image.width * shrink)), max(1, round(image.height * shrink))))
-    picture = _as_shown(ImageOps.exif_transpose(image), conversion.profiles)
+    upright = ImageOps.exif_transpose(image)
+    picture = _as_shown(upright, conversion.profiles)
+    note = (
+        profile_note(image.info["icc_profile"])
+        if conversion.profiles and image.mode == "RGB" and _to_srgb(image)
+        else ""
+    )
     if shrink < 1 and shortest == conversion.short_side:  # exactly, so that a weak view needs no resampling
         size = (longest, shortest) if picture.width > picture.height else (shortest, longest)
         picture = picture.resize(size, Image.Resampling.BICUBIC)
@@ -247,11 +253,17 @@ def _reencode(image: Image.Image, conversion: Conversion, lossy: bool) -> Stored
         picture.thumbnail((longest, longest), Image.Resampling.BICUBIC, reducing_gap=None)
     picture.info = {}
     out = io.BytesIO()
+    found = signature(upright if note else picture)
     if not lossy or longest > 65_500:
-        picture.save(out, "PNG", compress_level=1)
-        return Stored(out.getvalue(), "png", *picture.size, signature(picture))
-    picture.save(out, "JPEG", **({"quality": 90} if shrink < 1 else {"quality": 95, "subsampling": 0}))
-    return Stored(out.getvalue(), "jpg", *picture.size, signature(picture))
+        notes = PngImagePlugin.PngInfo()
+        if note:
+            notes.add_text("comment", note)
+        picture.save(out, "PNG", compress_level=1, pnginfo=notes)
+        return Stored(out.getvalue(), "png", *picture.size, found)
+    picture.save(
+        out, "JPEG", comment=note or None, **({"quality": 90} if shrink < 1 else {"quality": 95, "subsampling": 0})
+    )
+    return Stored(out.getvalue(), "jpg", *picture.size, found)
 
 
 def _as_shown(image: Image.Image, profiles: bool = True) -> Image.Image:

@@ -2,6 +2,7 @@
 
 import shutil
 
+import imagecodecs
 import numpy as np
 import pytest
 import webdataset
@@ -13,6 +14,8 @@ import fastssl
 from fastssl.pipelines.selection import SelectionConfig, select
 from fastssl.pipelines.store.packing import open_data
 from fastssl.tools.assembly.setup import set_up
+
+WIDE_PRIMARIES = [0.68, 0.32, 0.265, 0.69, 0.15, 0.06]  # P3
 
 
 def crops(count):
@@ -107,3 +110,12 @@ def test_the_holdout_follows_content_and_needs_every_class(tmp_path):
     assert {name for name in held_out(tmp_path)[0] if int(name[2:-4]) < 80} == first[0]
     (tmp_path / "unlabeled").rename(tmp_path / "rare")
     assert list(contents(open_data(tmp_path)).values()).count(("train", "rare")) == 9 and not held_out(tmp_path)[0]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_a_copy_that_lost_its_colour_profile_is_found(tmp_path, suffix):
+    profile = imagecodecs.cms_profile("rgb", whitepoint=[0.3127, 0.329], primaries=WIDE_PRIMARIES, gamma=1.8)
+    for number, image in enumerate(crops(8)):
+        save(image, tmp_path / f"src/val/a/{number}.{suffix}", icc_profile=profile)
+        save_copy(image, tmp_path / f"src/train/a/{number}", number)
+    assert fastssl.pack(tmp_path / "src", tmp_path / "out").manifest["copies"] == 8
