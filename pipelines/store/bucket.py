@@ -51,6 +51,7 @@ class Bucket:
         self.name, self.scheme = shown(root), root.partition(":")[0]
         self._address = f"{root}?{query}" if query else root
         self._has_answered = False
+        self._down_since = math.inf  # so that requests which queue do not each wait out the same outage
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "reader"}
@@ -91,10 +92,11 @@ class Bucket:
             except (BaseError, OSError, ValueError) as error:
                 fault = str(error)  # raised outside this block, so that no traceback holds the error
             else:
-                self._has_answered = True
+                self._has_answered, self._down_since = True, math.inf
                 return answer
             cause = self._refuse_if_final(fault, doing)
-            waited = time.monotonic() - started
+            self._down_since = min(self._down_since, time.monotonic())
+            waited = time.monotonic() - min(started, self._down_since)
             is_over = attempt >= 2 and waited > (outage_seconds() if self._has_answered else FIRST_CONTACT_SECONDS)
             if is_over or abandoned.wait(min(0.05 * 2**attempt, 1)) or STOPPING.is_set():
                 break
@@ -187,7 +189,18 @@ class Remote:
         return UserError(f"{self} has changed since it was indexed, or is damaged. Restore it, or pack again.")
 
     def describe(self) -> Listed:
-        return _listed(self.bucket.patiently(lambda: self.bucket.reader.head(self.key), f"read {self}"))
+        """By its first byte, since a URL that is signed for GET refuses HEAD."""
+        answer = self.bucket.patiently(
+            lambda: self.bucket.reader.get(self.key, options={"range": (0, 1)}), f"read {self}"
+        )
+        return _listed(answer.meta)
+
+    def exists(self) -> bool:
+        try:
+            self.describe()
+        except Missing:
+            return False
+        return True
 
     def list(self) -> dict[str, Listed]:
         """Every object under this prefix, by the rest of its key."""

@@ -22,7 +22,7 @@ from fastssl.pipelines.sources.listing import Files, list_files
 from fastssl.pipelines.sources.objects import Objects, is_folder
 from fastssl.pipelines.sources.source import Source
 from fastssl.pipelines.store import cache, pixels
-from fastssl.pipelines.store.bucket import Bucket, Missing, Remote
+from fastssl.pipelines.store.bucket import Bucket, Remote
 from fastssl.pipelines.store.folder_data import FolderData
 from fastssl.pipelines.store.format import INDEX, MANIFEST, PATHS, REJECTS, VERSION, is_packed
 from fastssl.pipelines.store.shards import PackedData
@@ -86,15 +86,9 @@ def _refuse_labels(location: object, labeling: Labeling) -> None:
 
 def _open_remote(url: str, labeling: Labeling, rules: Rules) -> PackedData:
     place = Remote.at(url)
-    if is_folder(place):
-        try:
-            data = PackedData(place)
-        except Missing as error:
-            if str(place / MANIFEST) not in str(error):
-                raise
-        else:
-            _refuse_labels(place, labeling)
-            return data
+    if is_folder(place) and (place / MANIFEST).exists():
+        _refuse_labels(place, labeling)
+        return PackedData(place)
     objects = Objects.at(place)
     if UNFINISHED in objects.names or INDEX in objects.names:
         raise UserError(f"{place / MANIFEST} is missing. Restore it, or pack again.")

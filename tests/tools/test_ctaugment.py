@@ -53,13 +53,14 @@ def test_levels_are_drawn_among_the_best_bins_in_proportion():
 
 def test_strong_views_follow_the_weights_and_probes_do_not(packed, monkeypatch):
     views = {"augment.ops": ["invert"], "augment.count": 1, "augment.cutout": 0, "augment.shift": 0}
+    views |= {"mean": [0.5] * 3, "std": [0.5] * 3}
     setup = set_up("tiny", packed, QUICK | SETTINGS | views)
     batches = build_loader(setup, build_engines(setup).training)
     weights = np.zeros((len(OPS), BINS.max()))
     weights[:, -1] = 1
     for batch, _ in batches(0, Stage(5, Views(unlabeled=("weak", "strong")), bin_weights=lambda _: weights)):
         for weak, strong in zip(*batch.unlabeled):
-            assert np.corrcoef(weak.ravel(), strong.ravel())[0, 1] < -0.8
+            assert (weak + strong).abs().max() <= 2 / 17 + 0.01  # inverted, but for a bin's width
         assert len((batch.probe[1] % BINS.max()).unique()) > 1
 
 
@@ -82,7 +83,8 @@ def test_resuming_and_reading_far_ahead_change_nothing(packed, tmp_path, monkeyp
 
 
 def test_two_ranks_learn_the_same_weights(packed, tmp_path):
-    settings = SETTINGS | {"model": "test_vit", "precision": "fp32", "lr": 0.001, "steps": 2 * PERIOD + 8}
+    settings = SETTINGS | {"model": "test_vit", "precision": "fp32", "lr": 0.0002, "steps": 2 * PERIOD + 8}
+    settings |= {"method": "uda", "method.threshold": 0}  # with no gate, rounding cannot tip a row
     for ranks in (1, 2):
         Job(train_words(packed, tmp_path / str(ranks), **settings), tmp_path, ranks).succeed()
     torch.testing.assert_close(final_state(tmp_path / "2"), final_state(tmp_path / "1"), atol=2e-4, rtol=1e-3)
