@@ -59,8 +59,8 @@ def select(
     """
     pool = data.pool
     if taught is not None:
-        numbers = {name: number for number, name in enumerate(taught)}
-        return _without_labels(data, taught, [numbers.get(name, NO_LABEL) for name in data.classes])
+        places = {name: place for place, name in enumerate(taught)}
+        return _without_labels(data, taught, [places.get(name, NO_LABEL) for name in data.classes])
     if config.clusters:
         if len(pool) < config.clusters:
             raise UserError(f"{data.manifest['source']} has {len(pool)} images to train on. Set fewer clusters.")

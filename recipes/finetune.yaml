@@ -13,7 +13,10 @@ clip_norm: 1
 holdout: 0.2
 augment: {min_area: 0.5, count: 2}
 for_methods:
-  # A short run never leaves CPL's warm-up, and a rare class's threshold would sink to zero.
+  # A pretrained network needs no warm-up, and a rare class's threshold would sink to zero.
   flexmatch, flex-uda, flex-pl: {method.warmup: false, method.floor: 0.6}
   # Or a class with unlucky labels is absorbed by its neighbours.
   fixmatch, flexmatch, uda, flex-uda: {method.debias: 0.75}
+  # A ViT's cosines stay far below the threshold on templates. T-MI gets too few rows to deserve more weight.
+  usadtm, fixmatch, flexmatch: {method.relative: true}
+  usadtm: {method.tmi_weight: 0.1}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastssl.batch import Batch, Loss, Views
 from fastssl.methods.base import TINY, Method, ramp
+from fastssl.methods.pacing import ramp_share
 from fastssl.networks import Student, Teacher
 from fastssl.settings import Share
 
@@ -16,7 +17,7 @@ INNER_SCALE = 64  # VAT's largest gradient in a logit: far from both ends of fp1
 class PiModel(Method):
     class Config(Method.Config):
         weight: NonNegativeFloat = 10
-        ramp: Share = 0.4
+        ramp: Share | None = None
 
     config: Config
     views = Views(unlabeled=("weak", "weak"))
@@ -27,7 +28,7 @@ class PiModel(Method):
         labeled = student(batch.labeled[0]).logits
         target = self.guide(student, teacher).guess(first, update_stats=False).logits.softmax(dim=1)
         difference = F.mse_loss(student(second, update_stats=False).logits.softmax(dim=1), target)
-        weight = self.config.weight * ramp(progress, self.config.ramp)
+        weight = self.config.weight * ramp(progress, ramp_share(self.task, self.config.ramp))
         statistics = {"squared_difference": difference}
         return Loss(F.cross_entropy(labeled, batch.labels), weight * difference, statistics=statistics)
 
@@ -48,7 +49,7 @@ class VAT(Method):
 
     class Config(Method.Config):
         weight: NonNegativeFloat = 1
-        ramp: Share = 0.4
+        ramp: Share | None = None
         radius: PositiveFloat = 6
         entropy: NonNegativeFloat = 0.06
         probe: PositiveFloat = 0.02  # the power iteration's noise in each pixel; the paper's would round to 0 in bf16
@@ -68,7 +69,9 @@ class VAT(Method):
         changed = student(images + worst, update_stats=False).logits.log_softmax(dim=1)
         divergence = F.kl_div(changed, target, log_target=True, reduction="batchmean")
         entropy = -(clean.exp() * clean).sum(dim=1).mean()
-        unlabeled = config.weight * ramp(progress, config.ramp) * divergence + config.entropy * entropy
+        unlabeled = (
+            config.weight * ramp(progress, ramp_share(self.task, config.ramp)) * divergence + config.entropy * entropy
+        )
         statistics = {"divergence": divergence, "entropy": entropy}
         return Loss(F.cross_entropy(labeled, batch.labels), unlabeled, statistics=statistics)
 

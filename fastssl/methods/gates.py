@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fastssl.distributed import all_mean, gather
-from fastssl.methods.base import TINY, Method, Task, last_of_each, one_hot, sum_to_one, uniform
-from fastssl.methods.pacing import Pace
+from fastssl.methods.base import TINY, Method, Task, last_of_each, one_hot, ramp, sum_to_one, uniform
+from fastssl.methods.pacing import Pace, add_counter, is_short
 from fastssl.settings import Share
 
+FADE = 0.4  # the share of a short run by which CPL's warm-up is over
 MAPPINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "convex": lambda beta: beta / (2 - beta),
     "linear": lambda beta: beta,
@@ -23,7 +24,7 @@ class GateConfig(Method.Config):
     threshold: Share = 0.95
     curriculum: bool = False
     mapping: Literal["convex", "linear", "concave"] = "convex"
-    warmup: bool = True
+    warmup: bool | None = None  # unset, it is on, and fades out in a short run
     floor: Share = 0  # of the threshold; CPL takes a rare class for a hard one, and would let anything in
 
 
@@ -38,7 +39,9 @@ class Gate(nn.Module):
 
 def threshold_gate(task: Task, config: GateConfig) -> Gate:
     if config.curriculum:
-        return Curriculum(task.classes, task.pool_size, config)
+        fades = config.warmup is None and is_short(task)
+        fade_rows = FADE * task.steps * task.unlabeled_batch if fades else 0
+        return Curriculum(task.classes, task.pool_size, config, fade_rows)
     return FixedThreshold(task.classes, config.threshold)
 
 
@@ -59,10 +62,14 @@ class Curriculum(Gate):
 
     latest: Tensor
     counts: Tensor
+    seen: Tensor
 
-    def __init__(self, classes: int, pool_size: int, config: GateConfig) -> None:
+    def __init__(self, classes: int, pool_size: int, config: GateConfig, fade_rows: float = 0) -> None:
+        """Warm-up ends once most of the pool is confident, or else by degrees over the first `fade_rows` seen."""
         super().__init__()
-        self.config, self.pool_size = config, pool_size
+        self.config, self.pool_size, self.fade_rows = config, pool_size, fade_rows
+        if fade_rows:
+            add_counter(self, "seen")
         # The paper's û and σ. "Unused" is one more class, the last; a spare last slot takes writes that must not count.
         self.unused = classes
         self.register_buffer("latest", torch.full((pool_size + 1,), self.unused, dtype=torch.int32))
@@ -70,14 +77,22 @@ class Curriculum(Gate):
 
     def thresholds(self) -> Tensor:
         learned = self.counts[:-1]
-        beta = learned / (self.counts if self.config.warmup else learned).max().clamp(min=1)
+        beta = learned / (learned if self.config.warmup is False else self.counts).max().clamp(min=1)
+        if self.fade_rows:
+            beta = beta.lerp(learned / learned.max().clamp(min=1), self.faded())
         return self.config.threshold * MAPPINGS[self.config.mapping](beta).clamp(min=self.config.floor)
 
     def forward(self, scores: Tensor, ids: Tensor) -> Tensor:
         confidence, labels = scores.max(dim=1)
         mask = confidence >= self.thresholds().index_select(0, labels)
-        self.update(*gather(ids, labels, confidence >= self.config.threshold))
-        return mask.float()
+        confident = confidence >= self.config.threshold
+        # Until thresholds rise, the first guesses all pass, and a short run would never unlearn them.
+        weight = torch.where(confident, 1, self.faded()) if self.fade_rows else 1.0
+        self.update(*gather(ids, labels, confident))
+        return mask * weight
+
+    def faded(self) -> Tensor:
+        return ramp(self.seen, self.fade_rows)
 
     def update(self, ids: Tensor, labels: Tensor, confident: Tensor) -> None:
         slots = last_of_each(ids, confident, self.pool_size)
@@ -85,6 +100,8 @@ class Curriculum(Gate):
         ones = torch.ones_like(slots)
         self.counts.index_add_(0, self.latest.index_select(0, slots), ones, alpha=-1).index_add_(0, new, ones)
         self.latest[slots] = new
+        if self.fade_rows:
+            self.seen += len(ids)
 
 
 class SelfAdaptiveThreshold(Gate):

@@ -9,7 +9,7 @@ from fastssl.batch import Batch, Loss, Output, Views
 from fastssl.methods.base import PROJECTED, Task, masked_cross_entropy, one_hot, projection, uniform
 from fastssl.methods.gates import Alignment, GateConfig
 from fastssl.methods.pacing import is_short, start_step, step_at
-from fastssl.methods.thresholded import Gated
+from fastssl.methods.thresholded import Gated, passes
 from fastssl.networks import Student, Teacher
 from fastssl.settings import Share
 
@@ -38,8 +38,7 @@ class IOMatch(Gated):
 
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         config, started = self.config, step_at(self.task, progress) >= self.start
-        weak = student.guess(batch.unlabeled[0])
-        labeled, strong = student.together(batch.labeled[0], batch.unlabeled[1])
+        labeled, weak, strong = passes(self.task, batch, student)
         with torch.no_grad():
             closed_target = self.align(weak.logits.softmax(dim=1))
             inside = closed_target * self.in_or_out(self.project(weak.features)).sigmoid()

@@ -9,7 +9,7 @@ from torch.distributions import Dirichlet
 from fastssl.batch import Batch, Loss, Views
 from fastssl.methods.base import TINY, Method, Task, one_hot, ramp
 from fastssl.methods.gates import Alignment
-from fastssl.methods.pacing import is_short
+from fastssl.methods.pacing import is_short, ramp_share
 from fastssl.networks import Student, Teacher
 from fastssl.settings import Share
 
@@ -41,7 +41,7 @@ def rotate(images: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
 class MixMatch(Method):
     class Config(Method.Config):
         weight: NonNegativeFloat = 100
-        ramp: Share = 0.4
+        ramp: Share | None = None
         temperature: PositiveFloat = 0.5
         alpha: PositiveFloat = 0.5
 
@@ -57,7 +57,7 @@ class MixMatch(Method):
         rows = len(batch.labels)
         labeled = F.cross_entropy(student(images[:rows]).logits, targets[:rows])
         unlabeled = F.mse_loss(student(images[rows:], update_stats=False).logits.softmax(dim=1), targets[rows:])
-        weight = self.config.weight * ramp(progress, self.config.ramp)
+        weight = self.config.weight * ramp(progress, ramp_share(self.task, self.config.ramp))
         statistics = {"squared_difference": unlabeled}
         return Loss(labeled, weight * unlabeled, guess.argmax(dim=1), torch.ones_like(guess[:, 0]), statistics)
 
@@ -67,7 +67,7 @@ class ReMixMatch(Method):
         weight: NonNegativeFloat = 1.5
         unmixed_weight: NonNegativeFloat = 0.5
         rotation_weight: NonNegativeFloat = 0.5
-        ramp: Share = 1 / 64
+        ramp: Share | None = None
         temperature: PositiveFloat = 0.5
         alpha: PositiveFloat = 0.75
         momentum: Share = 0.999
@@ -89,7 +89,7 @@ class ReMixMatch(Method):
         mixed = F.cross_entropy(student(images).logits, targets, reduction="none")
         rows = len(batch.labels)
         unmixed = F.cross_entropy(student(strong, update_stats=False).logits, guess)
-        unlabeled = ramp(progress, config.ramp) * (
+        unlabeled = ramp(progress, ramp_share(self.task, config.ramp, 1 / 64)) * (
             config.weight * mixed[rows:].mean() + config.unmixed_weight * unmixed
         )
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastssl.methods.base import Task
 
 PAPER_STEPS = 2**20
+SHORTEST_RAMP = 2000  # steps; a network is no use as its own teacher much sooner
 HORIZON = 10  # while it warms up, a running mean is of about the latest tenth of its values
 SETTLED = 2**40  # a count after which every warm-up is over
 
@@ -22,6 +23,13 @@ def start_step(task: Task, given: float | None, published: int, latest: float) -
     A network is ready after so many steps, not after a share of a run of any length.
     """
     return round(min(published, latest * task.steps) if given is None else given * task.steps)
+
+
+def ramp_share(task: Task, given: float | None, published: float = 0.4) -> float:
+    """The `given` share of the run, or else the paper's. A very short run ends before its ramp does."""
+    if given is not None:
+        return given
+    return max(published, SHORTEST_RAMP / task.steps) if is_short(task) else published
 
 
 def step_at(task: Task, progress: Tensor) -> Tensor:

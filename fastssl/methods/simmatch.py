@@ -10,7 +10,7 @@ from fastssl.distributed import gather
 from fastssl.methods.base import PROJECTED, Task, last_of_each, masked_cross_entropy, projection, sum_to_one, uniform
 from fastssl.methods.gates import Alignment, GateConfig
 from fastssl.methods.pacing import is_short, start_step, step_at
-from fastssl.methods.thresholded import Gated
+from fastssl.methods.thresholded import Gated, passes
 from fastssl.networks import Student, Teacher
 from fastssl.settings import Share
 
@@ -45,8 +45,7 @@ class SimMatch(Gated):
 
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         config, started = self.config, step_at(self.task, progress) >= self.start
-        weak = student.guess(batch.unlabeled[0])
-        labeled, strong = student.together(batch.labeled[0], batch.unlabeled[1])
+        labeled, weak, strong = passes(self.task, batch, student)
         keys = self.bank[:-1].T / config.temperature
         with torch.no_grad():
             semantic = self.align(weak.logits.softmax(dim=1))

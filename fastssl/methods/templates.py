@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fastssl.distributed import gather
+from fastssl.distributed import all_mean, gather
 from fastssl.methods.base import Method, Task, last_of_each
 
 SIMILARITY = 0.85
@@ -15,6 +15,7 @@ SIMILARITY = 0.85
 class QueueConfig(Method.Config):
     queue_length: PositiveInt = 5  # times the labels a class
     queue_megabytes: PositiveFloat = 1024  # a cap on all the queues together
+    relative: bool = False  # scale the cosines up to those of the network that the threshold was tuned on
 
 
 class Match(NamedTuple):
@@ -33,7 +34,7 @@ class Templates(nn.Module):
         super().__init__()
         affordable = int(config.queue_megabytes * 2**20 / (4 * task.classes * task.features))
         self.length = max(1, min(config.queue_length * task.labels_per_class, affordable))
-        self.spare = task.classes * self.length
+        self.relative, self.spare = config.relative, task.classes * self.length
         self.register_buffer("queues", torch.zeros(self.spare + 1, task.features))
         self.register_buffer("sums", torch.zeros(task.classes, task.features))
         self.register_buffer("pushed", torch.zeros(task.classes, dtype=torch.int64))
@@ -58,4 +59,6 @@ class Templates(nn.Module):
         distances = (norms**2 - 2 * dots).masked_fill(empty, torch.inf)  # squared, less the feature's own norm
         best, nearest = cosines.max(dim=1)
         matched = (nearest == distances.argmin(dim=1)) & (best >= 0)
+        if self.relative:
+            cosines = (cosines * (SIMILARITY / all_mean(best.mean()).clamp(1e-3, SIMILARITY))).clamp(max=1)
         return Match(cosines.clamp(min=0) * matched[:, None], matched)

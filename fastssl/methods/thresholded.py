@@ -11,12 +11,24 @@ from fastssl.batch import Batch, Loss, Output, Views
 from fastssl.distributed import all_mean
 from fastssl.methods.base import TINY, Method, Task, masked_cross_entropy, one_hot, ramp, sum_to_one
 from fastssl.methods.gates import Gate, GateConfig, Popularity, SelfAdaptiveThreshold, TruncatedGaussian, threshold_gate
-from fastssl.methods.pacing import is_short
+from fastssl.methods.pacing import is_short, ramp_share
 from fastssl.methods.templates import SIMILARITY, QueueConfig, Templates
 from fastssl.networks import Student, Teacher
 from fastssl.settings import Share
 
 Term = tuple[Tensor, dict[str, Tensor]]  # a weighted loss, and statistics of it
+
+
+def passes(task: Task, batch: Batch, student: Student, joint: bool | None = None) -> list[Output]:
+    """For the labeled, the weak and the strong view. What shares a pass shares BatchNorm's statistics."""
+    (labeled,), (weak, strong) = batch.labeled, batch.unlabeled
+    if joint:
+        return student.together(labeled, weak, strong)
+    guess = student.guess(weak)
+    if joint is None and is_short(task):  # too short to learn to live with the strong views' statistics
+        return [student(labeled), guess, student(strong, update_stats=False)]
+    on_labeled, on_strong = student.together(labeled, strong)
+    return [on_labeled, guess, on_strong]
 
 
 class Gated(Method):
@@ -37,7 +49,7 @@ class WeakToStrong(Gated):
 
     class Config(Method.Config):
         weight: NonNegativeFloat = 1
-        joint: bool = False  # the reference's single pass, with gradient through the weak view too
+        joint: bool | None = None  # true is the reference's single pass
         debias: NonNegativeFloat = 0
 
     config: Config
@@ -48,11 +60,7 @@ class WeakToStrong(Gated):
         self.popularity = Popularity(task) if self.config.debias else None
 
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
-        if self.config.joint:
-            labeled, weak, strong = student.together(*batch.labeled, *batch.unlabeled)
-        else:
-            weak = student.guess(batch.unlabeled[0])
-            labeled, strong = student.together(*batch.labeled, batch.unlabeled[1])
+        labeled, weak, strong = passes(self.task, batch, student, self.config.joint)
         if self.popularity is not None:
             # A class that is losing its images wins pseudo-labels more easily, and must win the loss by more.
             bias = self.config.debias * self.popularity(weak.logits.detach().softmax(dim=1))
@@ -76,8 +84,9 @@ class FixMatch(WeakToStrong):
 
         @model_validator(mode="before")
         @classmethod
-        def _cosine_threshold(cls, given: dict[str, Any]) -> dict[str, Any]:
-            return {"threshold": SIMILARITY} | given if given.get("source") == "templates" else given
+        def _for_templates(cls, given: dict[str, Any]) -> dict[str, Any]:
+            """The threshold is on a cosine, and BatchNorm must treat templates and queries alike."""
+            return {"threshold": SIMILARITY, "joint": True} | given if given.get("source") == "templates" else given
 
     config: Config
 
@@ -118,7 +127,7 @@ class FlexUDA(UDA):
 class PseudoLabel(Gated):
     class Config(GateConfig):
         weight: NonNegativeFloat = 1
-        ramp: Share = 0.4
+        ramp: Share | None = None
 
     config: Config
     views = Views(unlabeled=("weak",))
@@ -128,9 +137,8 @@ class PseudoLabel(Gated):
         labeled = student(batch.labeled[0]).logits
         weak = student(batch.unlabeled[0], update_stats=False).logits
         pseudo_labels, mask = weak.argmax(dim=1), self.gate(weak.detach().softmax(dim=1), batch.ids)
-        unlabeled = (
-            self.config.weight * ramp(progress, self.config.ramp) * masked_cross_entropy(weak, pseudo_labels, mask)
-        )
+        weight = self.config.weight * ramp(progress, ramp_share(self.task, self.config.ramp))
+        unlabeled = weight * masked_cross_entropy(weak, pseudo_labels, mask)
         return Loss(F.cross_entropy(labeled, batch.labels), unlabeled, pseudo_labels, mask)
 
 

@@ -13,6 +13,7 @@ from fastssl.methods.bank import MemoryBank
 from fastssl.methods.base import Task, masked_cross_entropy
 from fastssl.methods.gates import GateConfig
 from fastssl.methods.information import mutual_information
+from fastssl.methods.pacing import is_short, start_step, step_at
 from fastssl.methods.templates import SIMILARITY, QueueConfig, Templates
 from fastssl.methods.thresholded import Gated
 from fastssl.networks import Student, Teacher
@@ -22,23 +23,29 @@ from fastssl.settings import Share
 class USADTM(Gated):
     class Config(QueueConfig, GateConfig):
         threshold: Share = SIMILARITY  # τ, on the cosine
-        weight: NonNegativeFloat = 1  # of the matched labels' loss
-        tmi_weight: NonNegativeFloat = 0.1  # α
+        weight: NonNegativeFloat | None = None  # of the matched labels' loss
+        tmi_weight: NonNegativeFloat | None = None  # α
         bank_size: NonNegativeFloat = 2  # times the labels a class
         labeled_view: Literal["weak", "strong"] = "weak"
-        matching_start: Share = 2 / 1024
+        matching_start: Share | None = None
         tmi_start: Share = 20 / 1024
-        bank_start: Share = 21 / 1024
+        bank_start: Share | None = None
         round_steps: PositiveInt | None = None
 
     config: Config
     views = Views(unlabeled=("weak", "strong", "plain"))
+    defaults = {"augment.count": 2, "augment.probability": 0.5}
 
     def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__(task, config)
+        # T-MI is what keeps the classes even while the matches are still poor, as they are throughout a short run.
+        alpha = 1 if is_short(task) else 0.1
+        self.tmi_weight = alpha if self.config.tmi_weight is None else self.config.tmi_weight
+        self.matching_start = start_step(task, self.config.matching_start, published=2048, latest=0.15)
+        self.bank_start = start_step(task, self.config.bank_start, published=21_504, latest=0.7)
         self.views = Views(
             labeled=("weak", "strong") if self.config.labeled_view == "strong" else ("weak",),
-            unlabeled=("weak", "strong", "plain") if self.config.tmi_weight else ("weak", "strong"),
+            unlabeled=("weak", "strong", "plain") if self.tmi_weight else ("weak", "strong"),
         )
         self.templates = Templates(task, self.config)
         capacity = math.ceil(self.config.bank_size * task.labels_per_class)
@@ -49,21 +56,18 @@ class USADTM(Gated):
 
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         config, statistics = self.config, {}
-        weak_labeled, trained_on = batch.labeled[0], batch.labeled[-1]
-        weak_view, strong_view, *plain_view = batch.unlabeled  # a stage without T-MI asks for no plain view
-        if plain_view:
-            labeled, weak, strong, plain = student.together(trained_on, weak_view, strong_view, *plain_view)
-            information = statistics["tmi"] = mutual_information([plain.logits, weak.logits, strong.logits])
-        else:
-            weak = student.guess(weak_view)
-            labeled, strong = student.together(trained_on, strong_view)
-            information = progress.new_zeros(())
+        # One pass, so that BatchNorm treats templates and queries alike.
+        outputs = student.together(*batch.labeled, *batch.unlabeled)
+        weak_labeled, labeled = outputs[0], outputs[len(batch.labeled) - 1]
+        weak, strong, *plain = outputs[len(batch.labeled) :]  # a stage without T-MI asks for no plain view
+        information = progress.new_zeros(())
+        if plain:
+            information = statistics["tmi"] = mutual_information([plain[0].logits, weak.logits, strong.logits])
 
-        for_queue = student.guess(weak_labeled) if config.labeled_view == "strong" else labeled
-        self.templates.push(for_queue.features, batch.labels)
+        self.templates.push(weak_labeled.features, batch.labels)
         similarities, matched = self.templates(weak.features)
         pseudo_labels = similarities.argmax(dim=1)
-        mask = self.gate(similarities, batch.ids) * matched * (progress >= config.matching_start)
+        mask = self.gate(similarities, batch.ids) * matched * (step_at(self.task, progress) >= self.matching_start)
         accepted_share = all_mean(mask.mean()).clamp(min=1 / self.task.unlabeled_batch)
         matching = masked_cross_entropy(strong.logits, pseudo_labels, mask) / accepted_share
         statistics |= {"matching_loss": matching, "matched_share": matched.float().mean()}
@@ -73,7 +77,11 @@ class USADTM(Gated):
             recruited = self.bank.recruited[batch.ids]
             confidence, predicted = weak.logits.detach().softmax(dim=1).max(dim=1)
             self.bank.note(batch.ids, predicted, confidence * mask * (predicted == pseudo_labels))
-        unlabeled = config.weight * matching - config.tmi_weight * information
+        # Unset in a short run, the weight makes the divisor FixMatch's, or the few first matches would count too much.
+        usual_weight = accepted_share if is_short(self.task) else 1
+        unlabeled = (
+            usual_weight if config.weight is None else config.weight
+        ) * matching - self.tmi_weight * information
         return Loss(
             F.cross_entropy(labeled.logits, batch.labels), unlabeled, pseudo_labels, mask, statistics, recruited
         )
@@ -92,6 +100,5 @@ class USADTM(Gated):
     def end_stage(self, step: int) -> None:
         if self.bank is not None and step % self.round_steps == 0:
             # The bank grows evenly, and is full halfway through what is left of the run when it starts.
-            start = self.config.bank_start
-            grown = 2 * (step / self.task.steps - start) / max(1 - start, 1e-9)
+            grown = 2 * (step - self.bank_start) / max(1, self.task.steps - self.bank_start)
             self.bank.close_round(math.ceil(self.bank.members.shape[1] * min(1, grown)))

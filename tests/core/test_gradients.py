@@ -63,6 +63,8 @@ def weak_to_strong(weigh, target=hard, extra=lambda *_: 0, joint=False):
     def loss(o):
         if joint:
             labeled, q, strong = o.p(o.x[0], *o.u)
+        elif o.method.task.steps < PAPER_STEPS:
+            labeled, q, strong = (o.p(view) for view in o.x + o.u)
         else:
             q, (labeled, strong) = o.p(o.u[0]), o.p(o.x[0], o.u[1])
         q = q.detach()
@@ -223,6 +225,7 @@ CASES = [
     ("supervised", {}, lambda o: supervised(o.p(o.x[0]))),
     ("fixmatch", {"threshold": 0.6}, weak_to_strong(above(0.6))),
     ("fixmatch", {"threshold": 0.6, "joint": True}, weak_to_strong(above(0.6), joint=True)),
+    ("fixmatch", {"threshold": 0.6, "steps": 100}, weak_to_strong(above(0.6))),
     ("flexmatch", {}, weak_to_strong(above(0))),
     ("uda", {"threshold": 0.6}, weak_to_strong(above(0.6), sharpened)),
     ("uda", {"threshold": 0.6, "joint": True}, weak_to_strong(above(0.6), sharpened, joint=True)),
@@ -256,7 +259,8 @@ def test_the_gradient(name, settings, equations):
     torch.manual_seed(0)
     network, teacher = (timm.create_model("tiny_cnn", num_classes=C) for _ in range(2))
     network.head.fc.weight.data *= 8
-    method = METHODS[name](Task(C, 64, 50, torch.arange(B), LABELS, PAPER_STEPS, U), METHODS[name].Config(**settings))
+    task = Task(C, 64, 50, torch.arange(B), LABELS, settings.get("steps", PAPER_STEPS), U)
+    method = METHODS[name](task, METHODS[name].Config(**{k: v for k, v in settings.items() if k != "steps"}))
     if name == "simmatch":
         method.bank.copy_(F.normalize(torch.randn_like(method.bank)))
     if name == "simpro":

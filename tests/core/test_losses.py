@@ -33,10 +33,10 @@ class Linear(nn.Module):
 class Case:
     """A method, a batch, and the same in NumPy."""
 
-    def __init__(self, name, labels=(0, 1, 2, 3, 0, 1), state=None, **settings):
+    def __init__(self, name, labels=(0, 1, 2, 3, 0, 1), state=None, steps=PAPER_STEPS, **settings):
         self.student, self.teacher = Student(Linear(0), ends_in_classifier=True), Student(Linear(1))
         self.y = np.array(labels)
-        task = Task(C, D, 50, torch.arange(B), torch.tensor(labels), PAPER_STEPS, U)
+        task = Task(C, D, 50, torch.arange(B), torch.tensor(labels), steps, U)
         self.method = METHODS[name](task, METHODS[name].Config(**settings))
         self.method.load_state_dict(state or {}, strict=False)
         views = self.method.views
@@ -286,6 +286,12 @@ def test_usadtm(settings):
     case.check(settings.get("weight", 1) * matching - (alpha and alpha * triplet(*map(case.p, case.u))))
 
 
+def test_usadtm_in_a_short_run():
+    case = Case("usadtm", steps=100, threshold=0.6, matching_start=0)
+    labels = match(case, 0.6)
+    case.check(((labels >= 0) * entropy(np.eye(C)[labels], case.p(case.u[1]))).mean() - triplet(*map(case.p, case.u)))
+
+
 @pytest.mark.parametrize(("name", "tau"), [("fixmatch", 0.6), ("flexmatch", 0)])
 def test_templates_as_the_source_of_pseudo_labels(name, tau):
     case = Case(name, source="templates", threshold=0.6)
@@ -298,6 +304,14 @@ def test_clustering():
     case.check(-triplet(*map(case.p, case.u)), labeled=0)
     case = Case("iic")
     case.check(-information(*map(case.p, case.u)), labeled=0)
+
+
+def test_balance_adds_the_entropy_of_both_marginals():
+    case = Case("iic", balance=1.5)
+    p, q = map(case.p, case.u)
+    shares = (p + q).mean(0) / 2
+    case.check(-information(p, q) + (shares * np.log(shares)).sum(), labeled=0)
+    assert case.loss.statistics["mutual_information"].item() == pytest.approx(information(p, q), rel=1e-4)
 
 
 def test_clustering_averages_its_heads_pools_its_repeats_and_keeps_the_best_head():

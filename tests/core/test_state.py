@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from fastssl.methods import METHODS, Task
+from fastssl.methods import METHODS, Loss, Task
 from fastssl.methods.bank import MemoryBank
 from fastssl.methods.gates import Curriculum, GateConfig, SelfAdaptiveThreshold, TruncatedGaussian
 from fastssl.methods.mixing import rotate
 from fastssl.methods.templates import QueueConfig, Templates
+from fastssl.training.meter import Meter
 
 C, N = 5, 30
 
@@ -76,6 +77,31 @@ def test_templates_are_the_means_of_fifo_queues(length):
             np.testing.assert_allclose(scores, expected, atol=1e-4)
 
 
+def test_relative_cosines_are_scaled_up_to_a_mean_of_the_papers_threshold_and_never_down():
+    templates = Templates(task(classes=2), QueueConfig(relative=True))
+    templates.push(torch.eye(3)[:2], torch.arange(2))
+    for cosines, scale in (([0.4, 0.45], 2), ([0.9, 0.95], 1)):
+        a, b = cosines
+        queries = torch.tensor([[a, 0, (1 - a**2) ** 0.5], [0, b, (1 - b**2) ** 0.5]])
+        torch.testing.assert_close(templates(queries).similarities, scale * torch.tensor(cosines).diag())
+
+
+def test_the_metrics_show_how_many_recruits_are_right():
+    bank, restored, meter = MemoryBank(task(), 2), MemoryBank(task(), 2), Meter(C, torch.device("cpu"))
+    bank.note(torch.arange(10, 15), torch.tensor([0, 0, 1, 2, 3]), torch.ones(5))
+    bank.close_round(2)
+    restored.load_state_dict(bank.state_dict())
+    meter(Loss(torch.zeros(()), recruited=restored.recruited[10:16]), torch.tensor([0, 4, 1, 2, -1, 3]))
+    assert meter.read()["method.recruit_accuracy"] == 75
+
+
+def test_simmatch_moves_each_labeled_images_own_slot_by_its_last_embedding():
+    method = METHODS["simmatch"](Task(2, 3, N, torch.tensor([9, 2, 5]), torch.tensor([0, 1, 0]), 10, 16))
+    method.remember(torch.eye(128)[:3], torch.tensor([9, 2, 9]))
+    assert method.bank_labels.tolist() == [1, 0, 0]
+    torch.testing.assert_close(method.bank, torch.eye(128)[[1, 0, 2, 0]] * torch.tensor([[1], [0], [1], [0]]))
+
+
 def test_the_bank_recruits_each_class_most_confident_unlabeled_ids_once():
     bank = MemoryBank(task(), capacity=3)
     for round_ in range(4):
@@ -92,7 +118,8 @@ def test_the_bank_recruits_each_class_most_confident_unlabeled_ids_once():
 
 
 def test_usadtm_makes_no_plain_view_and_recruits_nobody_before_their_starts():
-    method, step, seen = METHODS["usadtm"](task(per_class=2, pool=160)), 0, {}
+    usadtm = METHODS["usadtm"]
+    method, step, seen = usadtm(task(per_class=2, pool=160), usadtm.Config(bank_start=0.02)), 0, {}
     while step < 1024:
         method.bank.note(torch.arange(100, 150), torch.arange(50) % C, torch.rand(50))
         method.end_stage(step)

@@ -16,11 +16,12 @@ from fastssl.methods import METHODS
 NO_BATCHNORM = {"model": "test_vit", "precision": "fp32", "lr": 0.01, "steps": 8, "checkpoint_every": 4}
 STATEFUL = [
     {"method": "flexmatch", "method.threshold": 0.4},
-    {"method": "usadtm", "method.threshold": 0.5, "method.round_steps": 3, "method.tmi_weight": 1},
+    {"method": "usadtm", "method.relative": True, "method.round_steps": 3, "method.bank_start": 0},
     {"method": "freematch", "method.momentum": 0.5, "method.fairness": 0.1, "accumulate": 2, "batch_size": 12},
     {"method": "sprintmatch"},
     {"method": "softmatch", "method.momentum": 0.5},
     {"method": "adamatch"},
+    {"method": "tmi", "method.heads": 2, "method.repeats": 2, "optimizer": "sgd"},
     {"method": "simmatch", "method.threshold": 0.3},
     {"method": "simpro", "method.threshold": 0.4, "method.round_steps": 3},
     {"method": "iomatch", "method.threshold": 0.3},
