@@ -53,7 +53,9 @@ def test_a_subclass_keeps_its_parents_tuning(recipe):
 
 
 def test_a_methods_statistics_reach_the_metrics_and_the_report(packed, tmp_path):
-    fastssl.train("tiny", packed, tmp_path, **QUICK, method={"name": "usadtm", "weight": 1, "tmi_weight": 0.1, "tmi_start": 0.5})
+    fastssl.train(
+        "tiny", packed, tmp_path, **QUICK, method={"name": "usadtm", "weight": 1, "tmi_weight": 0.1, "tmi_start": 0.5}
+    )
     records = read_records(tmp_path / "metrics.jsonl")
     assert ["method.tmi" in record for record in records] == [False] * 6 + [True] * 6
     last = records[-1]
