@@ -10,17 +10,17 @@ import torch
 
 from fastssl.errors import UserError
 from fastssl.networks import Student
-from fastssl.networks.bf16 import suit_to_cpu_bf16
+from fastssl.networks.dinov2 import BASE, PATCH, SMALL
+from fastssl.networks.inference import for_inference
 from fastssl.recipes.config import Config
 from fastssl.runtime.console import duration, say
 from fastssl.runtime.files import cache_folder, read_json, write_json
 from fastssl.runtime.hardware import Machine, launched_ranks
 from fastssl.settings import ImageSize, Sides
 
-SMALL, BASE = "vit_small_patch14_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
-WIDTHS, DEPTH, PATCH = {SMALL: 384, BASE: 768}, 12, 14
+WIDTHS, DEPTH = {SMALL: 384, BASE: 768}, 12
 MINUTES = 2  # where none are given
-EMBEDDING_SHARE, OTHER_SECONDS = 0.92, 18  # of a budget; starting, packing and fitting take the rest
+EMBEDDING_SHARE, OTHER_SECONDS = 0.95, 15  # of a budget; starting, packing and fitting take the rest
 CORE_PETAFLOPS_A_MINUTE, GPU_PETAFLOPS_A_MINUTE = 0.018, 5
 TRIAL_BATCH, TRIALS = 8, 6
 
@@ -37,7 +37,7 @@ class Rung(NamedTuple):
 
 
 # Each costs more than the one before, and is more accurate. Size pays better than width, up to the size of pretraining.
-LADDER = [Rung(SMALL, size) for size in (112, 126, 140, 168, 224)] + [Rung(BASE, size) for size in (154, 182, 224)]
+LADDER = [Rung(SMALL, size) for size in (112, 126, 140, 168, 196, 224)] + [Rung(BASE, size) for size in (154, 182, 224)]
 
 
 def choose_backbone(config: Config, images: int, machine: Machine) -> Rung:
@@ -94,10 +94,9 @@ def _timed_rate(machine: Machine) -> float:
     with torch.random.fork_rng(devices=[]):
         network = timm.create_model(rung.model, img_size=rung.image_size, depth=2).eval()
         images = torch.randn(TRIAL_BATCH, 3, *Sides.of(rung.image_size))
-    if machine.precision == "bf16":
-        suit_to_cpu_bf16(network)
+    student = for_inference(Student(network, machine.precision), machine.device, machine.precision)
     for _ in range(TRIALS):
         start = time.perf_counter()
-        Student(network, machine.precision)(images)
+        student(images)
         seconds.append(time.perf_counter() - start)
     return 60 * TRIAL_BATCH * rung.flops(depth=2) / (1e15 * min(seconds))

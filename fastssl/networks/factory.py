@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastssl.errors import UserError, first_line, unknown
+from fastssl.networks.dinov2 import is_small_dinov2, shrink_input
 from fastssl.networks.interface import Adapted, Network, classifier_of, final_layers
 from fastssl.networks.student import Student
 from fastssl.settings import ImageSize, Sides
@@ -59,12 +60,15 @@ def create_network(blueprint: Blueprint, pretrained: bool = False) -> Network:
     elif pretrained and not model_card(name).has_weights:
         raise UserError(f"{name} has no pretrained weights. Choose another model, or set pretrained=false.")
     else:
-        options = blueprint.options
+        shrinks = pretrained and is_small_dinov2(name, blueprint.sides)
+        options = blueprint.arguments if shrinks else blueprint.options
         try:
             network = timm.create_model(name, pretrained=pretrained, num_classes=blueprint.classes, **options)
         except Exception as error:  # the hub's client and timm's constructors raise many kinds
             hint = " Pretrained weights need huggingface.co once." if pretrained else ""
             raise UserError(f"Cannot build {name} at {blueprint.sides}: {first_line(error)}{hint}") from error
+        if shrinks:
+            shrink_input(network, blueprint.sides)
     return network.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

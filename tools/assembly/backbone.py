@@ -1,6 +1,5 @@
 """Embedding each image once."""
 
-import copy
 import hashlib
 import itertools
 import json
@@ -9,13 +8,13 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastssl.distributed import gather, my_share, on_main, rank, world_size
 from fastssl.features.embedding import embed
 from fastssl.networks import Network
-from fastssl.networks.bf16 import suit_to_cpu_bf16
 from fastssl.networks.factory import Blueprint, survey
+from fastssl.networks.inference import for_inference
 from fastssl.networks.tapped import Tapped
 from fastssl.pipelines.engines.base import Engine
 from fastssl.pipelines.renderer import Renderer
@@ -60,15 +59,7 @@ class Backbone:
 
     @cached_property
     def fast(self) -> Tapped:
-        """In bf16 on a CPU, a copy whose matrices need not be cast for each batch."""
-        if self.device.type != "cpu" or self.precision != "bf16":
-            return self.tapped
-        tapped = copy.deepcopy(self.tapped)
-        suit_to_cpu_bf16(tapped)
-        for layer in tapped.modules():
-            if isinstance(layer, nn.Linear):
-                layer.bfloat16()
-        return tapped
+        return for_inference(self.tapped, self.device, self.precision)
 
     def keys(self, digests: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """By each file's content. A shrunken copy counts as the file, unless it is smaller than the view."""
