@@ -29,7 +29,7 @@ def fill_in(config: Config, data: PackedData, selection: Selection, machine: Mac
     model, size = config.model, config.image_size
     if model == "auto" and earlier:
         model = earlier.model
-    elif not earlier and (model in WIDTHS or (model == "auto" and (config.propagate or config.pretrained))):
+    elif not earlier and model in ("auto", *WIDTHS) and (config.propagate or config.pretrained):
         model, size = choose_backbone(config, len(selection.pool) + len(selection.evaluation), machine)
     elif model == "auto":
         model = _sprint_size(config, machine)

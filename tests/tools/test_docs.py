@@ -33,10 +33,10 @@ def stand_ins(tmp_path, monkeypatch):
 
     monkeypatch.setattr(setup, "resolve", shrunk)
     monkeypatch.chdir(tmp_path)
-    photos = write_folder(tmp_path / "photos", {"train": 9, "val": 3, "unlabeled": 3}, suffix="jpg")
+    photos = write_folder(tmp_path / "photos", {"train": 9, "val": 3, "unlabeled": 75}, suffix="jpg")
     for name in ("new-photos", "mnist", "cifar10", "imagenette"):
         shutil.copytree(photos, name)
-    Path("labels.csv").write_text("path,label\ntrain/across/train0.jpg,cat\ntrain/down/train1.jpg,dog\n")
+    Path("labels.csv").write_text("path,label\ntrain/across/train0.jpg,across\ntrain/down/train1.jpg,down\n")
     Path("1percent.txt").write_text("train0.jpg\ntrain1.jpg\n")
     images = shutil.copytree(photos / "train", tmp_path / "kaggle/ILSVRC/Data/CLS-LOC/train").parent
     shutil.copytree(photos / "val/across", images / "val")
@@ -47,6 +47,13 @@ def stand_ins(tmp_path, monkeypatch):
         for path in (photos / split).glob("*/*"):
             members |= {path.name: path.read_bytes(), f"{path.stem}.cls": b"%d" % CLASSES.index(path.parent.name)}
         write_tar(f"wds/imagenet1k-{name}-0000.tar", members)
+
+
+def fill_in(sheet):
+    """As a user would on the page."""
+    sheet.write_text(
+        re.sub(r"(\d+)\.jpg,$", lambda row: row[0] + CLASSES[int(row[1]) % 3], sheet.read_text(), flags=re.M)
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -67,6 +74,8 @@ def test_the_page(page, stand_ins, cli):
                     resolve(arguments.recipe, parse_settings(settings))
                 elif words[0] != "demo" and not any(mark in line for mark in ("torchvision:", "://", "pipe:")):
                     cli(*words, *(["--seeds", "0"] if words[0] == "compare" else []))
+                if words[0] == "label":
+                    fill_in(Path(arguments.out))
 
 
 def test_every_setting_recipe_and_method_is_in_the_manual():

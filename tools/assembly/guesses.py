@@ -54,8 +54,8 @@ def propagate(setup: Setup, features: Tensor) -> Quick:
 def as_guesses(setup: Setup, quick: Quick) -> Guesses:
     confidences, guessed = quick.held_out.cpu().max(dim=1)
     hits = guessed.numpy() == setup.selection.labels[quick.tested.cpu().numpy()]
-    pool = (tensor.cpu().numpy() for tensor in (quick.guesses, quick.confidences, quick.known))
-    return Guesses(*pool, _declined(setup), hits, confidences.numpy())  # type: ignore[call-arg]
+    labels, sureness, known = (tensor.cpu().numpy() for tensor in (quick.guesses, quick.confidences, quick.known))
+    return Guesses(labels, sureness, known, _declined(setup), hits, confidences.numpy())
 
 
 def what_is_known(guesses: Guesses) -> Record:
@@ -83,16 +83,17 @@ def first_guesses(setup: Setup, engine: EngineChoice) -> tuple[Guesses | None, H
 
 
 def _taught(setup: Setup, teacher: Model) -> Guesses:
-    parts = []
-    for features in teacher.backbone.batches(setup.data, setup.selection.pool):
-        confidences, labels = teacher.classify(features).logits.softmax(dim=1).max(dim=1)
-        parts.append([part.cpu().numpy() for part in (labels, confidences, teacher.triage.knows(features))])
-    labels_, confidences_, known = map(np.concatenate, zip(*parts))
+    def guessed(features: Tensor) -> list[np.ndarray]:
+        best = teacher.classify(features).logits.softmax(dim=1).max(dim=1)
+        return [part.cpu().numpy() for part in (best.indices, best.values, teacher.triage.knows(features))]
+
+    batches = map(guessed, teacher.backbone.batches(setup.data, setup.selection.pool))
+    labels, confidences, known = map(np.concatenate, zip(*batches))
     if not known.any():
         raise UserError(
             f"{teacher.run.folder} finds every image of {setup.config.data} unknown. Give images like its own."
         )
-    return Guesses(labels_, confidences_, known, _declined(setup), known[:0], confidences_[:0])
+    return Guesses(labels, confidences, known, _declined(setup), known[:0], confidences[:0])
 
 
 def _declined(setup: Setup) -> np.ndarray:
@@ -107,8 +108,8 @@ def guided(setup: Setup, guesses: Guesses | None) -> Setup:
     labels, is_labeled = guesses.labels[kept], np.isin(np.flatnonzero(kept), chosen.labeled)
     share = 1 if setup.settings.teacher else RECRUITED
     is_labeled |= best_of_each(torch.from_numpy(guesses.confidences[kept]), torch.from_numpy(labels), share).numpy()
-    parts = {"pool": chosen.pool[kept], "hidden": chosen.hidden[kept], "labels": labels[is_labeled]}
-    return replace(setup, selection=replace(chosen, labeled=np.flatnonzero(is_labeled), **parts))  # type: ignore[arg-type]
+    chosen = replace(chosen, pool=chosen.pool[kept], hidden=chosen.hidden[kept])
+    return replace(setup, selection=replace(chosen, labeled=np.flatnonzero(is_labeled), labels=labels[is_labeled]))
 
 
 def _set_aside(setup: Setup, guesses: Guesses) -> np.ndarray:
@@ -131,10 +132,8 @@ def calibrate(run: Run, setup: Setup, engine: EngineChoice, network: Network, gu
 
     labels, witnesses = torch.from_numpy(guesses.labels[places]), torch.from_numpy(is_aside[places] | ~is_aside.any())
     boundary = fit_boundary(features, labels, torch.ones_like(witnesses), witnesses, declined)
-    logits, confidences = (
-        output.logits[: len(places)][witnesses],
-        torch.from_numpy(guesses.confidences[places])[witnesses],
-    )
+    logits = output.logits[: len(places)][witnesses]
+    confidences = torch.from_numpy(guesses.confidences[places])[witnesses]
     agrees = logits.argmax(dim=1) == labels[witnesses]
     temperature = fit_temperature(logits, torch.where(agrees, confidences, 1 - confidences))
     triage = Triage(temperature, sure_from((logits / temperature).softmax(dim=1).amax(dim=1)), boundary)

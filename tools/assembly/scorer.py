@@ -16,6 +16,8 @@ from fastssl.tools.assembly.setup import Setup
 from fastssl.training.outliers import outlier_auroc
 from fastssl.training.scoring import name_clusters, score
 
+NAMING_A_CLASS = 200  # labeled images that are enough to name a cluster
+
 
 class Scorer:
     def __init__(self, setup: Setup, choice: EngineChoice, outlier_scores: Callable[[Network, Tensor], Tensor]) -> None:
@@ -30,7 +32,8 @@ class Scorer:
         self.latest = network
         selection, classes = self.setup.selection, self.data.classes
         if self.setup.method.clusters and len(selection.labeled):
-            ids = my_share(selection.pool[selection.labeled])
+            stride = max(1, len(selection.labeled) // (NAMING_A_CLASS * len(classes)))
+            ids = my_share(selection.pool[selection.labeled[::stride]])
             name_clusters(network, self._views(ids, "Naming the clusters"), self._labels(ids), len(classes))
         if not selection.split:
             return {}
