@@ -12,4 +12,5 @@ schedule: linear
 weight_decay: 0.05
 warmup: 0.1
 clip_norm: 1
+precision: fp32  # on a CPU, depthwise convolutions are slower in bf16
 augment: {style: crop, whole: true, interpolation: bicubic}
