@@ -7,7 +7,7 @@ steps: auto
 batch_size: 64
 unlabeled_ratio: 1
 optimizer: adamw
-lr: 0.0005
+lr: 0.00005
 schedule: linear
 weight_decay: 0.05
 warmup: 0.1

@@ -18,6 +18,9 @@ class Head(NamedTuple):
     def __call__(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)
 
+    def divided_by(self, temperature: float) -> "Head":
+        return Head(self.weight / temperature, self.bias / temperature)
+
 
 class Scatter(NamedTuple):
     present: Tensor  # whether each class has an image

@@ -48,7 +48,7 @@ def fit_quick(features: Tensor, labels: Labels, declined: Tensor, labels_only: b
     else:
         sample = head(features[:ROWS])
         temperature = fit_temperature(sample, torch.full_like(sample[:, 0], UNTESTED_ACCURACY))
-    head = Head(head.weight / temperature, head.bias / temperature)
+    head = head.divided_by(temperature)
 
     best = [head(rows).softmax(dim=1).max(dim=1) for rows in features.split(ROWS)]
     guesses, confidences = torch.cat([one.indices for one in best]), torch.cat([one.values for one in best])

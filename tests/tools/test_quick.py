@@ -326,3 +326,12 @@ def test_a_mistake_is_named(home, refused, words, message):
     Path("bare.csv").write_text("0.png,across\n")
     assert message in refused(*words.split())
     assert not Path("run").exists() and not Path("labels.csv").exists()
+
+
+def test_a_trained_student_starts_from_a_head_that_fits_the_guesses(run, home):
+    quick(run)
+    (start := Path("start.safetensors")).write_bytes((run / "model.safetensors").read_bytes())
+    Path("labels.csv").write_text(Path("labels.csv").read_text().replace("across", "zigzag"))  # another order
+    fastssl.train("quick", "photos", "teacher", labels="labels.csv", weights=run)
+    student = {"model": "tiny_cnn", "image_size": 16, "weights": start, "steps": 1, "lr": 1e-9}
+    assert fastssl.train("distill", "photos", "small", teacher="teacher", **student)["agreement"]["percent"] == 100

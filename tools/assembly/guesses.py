@@ -11,7 +11,7 @@ from fastssl.errors import UserError
 from fastssl.features.boundary import fit_boundary
 from fastssl.features.calibration import fit_temperature, sure_from
 from fastssl.features.embedding import embed, joined
-from fastssl.features.head import Head
+from fastssl.features.head import Head, discriminant
 from fastssl.features.propagation import Labels
 from fastssl.features.quick import Quick, best_of_each, fit_quick
 from fastssl.features.triage import Triage
@@ -32,6 +32,7 @@ from fastssl.tools.labeling.sheet import declined_in
 RECRUITED = 0.5  # the surer share of each class's guesses, which join the labels
 ASIDE_SHARE, MOST_ASIDE, FEWEST_ASIDE = 0.1, 400, 20
 SHAPING_IMAGES, SHAPING_A_CLASS = 1000, 10
+MOST_FOR_A_HEAD, STARTING_CONFIDENCE = 20_000, 0.95
 
 
 def build_backbone(setup: Setup, engine: EngineChoice) -> Backbone:
@@ -69,7 +70,8 @@ def first_guesses(setup: Setup, engine: EngineChoice) -> tuple[Guesses | None, H
     if settings.teacher:
         teacher = Model(Run(settings.teacher), None, None, setup.machine.device)
         teacher.backbone.share_out(setup.data, setup.selection.pool)
-        return on_main(lambda: _taught(setup, teacher)), None
+        guesses = on_main(lambda: _taught(setup, teacher))
+        return guesses, _students_head(guided(setup, guesses), engine) if settings.starts_trained else None
     if not settings.propagate or not settings.starts_trained or setup.method.clusters:
         return None, None  # random features have no neighbours worth following
     backbone = build_backbone(setup, engine)
@@ -94,6 +96,20 @@ def _taught(setup: Setup, teacher: Model) -> Guesses:
             f"{teacher.run.folder} finds every image of {setup.config.data} unknown. Give images like its own."
         )
     return Guesses(labels, confidences, known, _declined(setup), known[:0], confidences[:0])
+
+
+def _students_head(setup: Setup, engine: EngineChoice) -> Head:
+    """Fitted to its frozen features, since the gradients of a random head would spoil them."""
+    backbone, chosen = build_backbone(setup, engine), setup.selection
+    rows = np.random.default_rng(setup.settings.seed).permutation(len(chosen.pool))[:MOST_FOR_A_HEAD]
+    backbone.share_out(setup.data, chosen.pool[rows])
+
+    def fitted() -> Head:
+        features, labels = backbone.features(setup.data, chosen.pool[rows]).cpu(), torch.from_numpy(chosen.labels[rows])
+        head = discriminant(features, labels, torch.ones(len(rows)), len(setup.data.classes))
+        return head.divided_by(fit_temperature(head(features), torch.full((len(rows),), STARTING_CONFIDENCE)))
+
+    return on_main(fitted)
 
 
 def _declined(setup: Setup) -> np.ndarray:

@@ -5,21 +5,25 @@ python -m fastssl.tools.bench.quick choice DATA     as many labels by coverage a
 python -m fastssl.tools.bench.quick flips DATA      how many of a tenth of the labels, flipped, head the suspects
 python -m fastssl.tools.bench.quick strays DATA OTHER   with 5% of the pool from the folder OTHER's classes
 python -m fastssl.tools.bench.quick rate DATA       embedding, against the bare model
+python -m fastssl.tools.bench.quick onnx FILE DATA OTHER   an export's speed, accuracy on val/, and unknowns
 python -m fastssl.tools.bench.quick scale COUNT     time and memory on generated embeddings
 
-Settings of `quick` may follow as key=value. Each figure is the mean over three seeds, in percent.
+Settings of `quick` may follow as key=value. Shares are in percent; where labels are drawn, for three seeds.
 """
 
+import json
 import os
 import resource
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.semi_supervised import LabelSpreading
 from torch import Tensor
@@ -27,6 +31,7 @@ from torch import Tensor
 from fastssl.features.coverage import herd
 from fastssl.features.propagation import Labels, fit_head
 from fastssl.features.quick import Quick, fit_quick
+from fastssl.pipelines.images import is_image_name
 from fastssl.pipelines.renderer import Renderer, scoring_batch_size
 from fastssl.pipelines.selection import select
 from fastssl.runtime.allocator import tune_process
@@ -75,7 +80,7 @@ def fit(pool: Tensor, labels: Labels, labels_only: bool = False) -> Quick:
 
 
 def percent(hits: Any) -> float:
-    return 100 * torch.as_tensor(hits).float().mean().item()
+    return 100 * float(np.mean(np.asarray(hits)))
 
 
 def scores(found: Embedded, labels: Labels) -> Figures:
@@ -159,11 +164,44 @@ def scale(count: int, classes: int = 10, width: int = 384) -> Figures:
     return {"seconds": time.perf_counter() - start, "GB": gigabytes, "right": percent(guesses == truth)}
 
 
+def exported(file: str, data: str, other: str) -> Figures:
+    """With onnxruntime and Pillow alone, an image at a time on one thread. The rate is of the model's own CPU time."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session, seconds = onnxruntime.InferenceSession(file, options), []
+    card = json.loads(session.get_modelmeta().custom_metadata_map["fastssl"])
+
+    def answer(path: Path) -> tuple[bool, bool]:
+        pixels = np.asarray(
+            Image.open(path).convert("RGB").resize((card["width"], card["height"]), Image.Resampling.BICUBIC)
+        )
+        images = ((pixels / 255 - card["mean"]) / card["std"]).transpose(2, 0, 1)[None].astype(np.float32, order="C")
+        start = time.process_time()
+        logits, distance = session.run(None, {"images": images})
+        seconds.append(time.process_time() - start)
+        return card["classes"][logits.argmax()] == path.parent.name, distance[0] > 1
+
+    hits, are_unknown = zip(*map(answer, Path(data).glob("val/*/*")))
+    return {
+        "top-1": percent(hits),
+        "unknown": percent(are_unknown),
+        "unknown of OTHER": percent([answer(path)[1] for path in Path(other).iterdir() if is_image_name(path.name)]),
+        "images a second": 1 / np.median(seconds),
+        "MB": os.path.getsize(file) / 1e6,
+    }
+
+
 def main(part: str, *words: str) -> None:
     tune_process()
     places, settings = [word for word in words if "=" not in word], parse_settings(w for w in words if "=" in w)
-    if part in ("rate", "scale"):
-        rows = [rate(places[0], settings) if part == "rate" else scale(int(places[0]))]
+    if part == "rate":
+        rows = [rate(places[0], settings)]
+    elif part == "scale":
+        rows = [scale(int(places[0]))]
+    elif part == "onnx":
+        rows = [exported(*places)]
     else:
         measure: Any = {"accuracy": accuracy, "choice": choice, "flips": flips, "strays": strays}[part]
         found = [embedded(place, settings) for place in places]
