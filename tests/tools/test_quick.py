@@ -329,7 +329,7 @@ def test_a_mistake_is_named(home, refused, words, message):
 
 
 def test_a_trained_student_starts_from_a_head_that_fits_the_guesses(run, home):
-    quick(run)
+    write_labels("labels.csv", [f"{number}.png" for number in range(60)])
     (start := Path("start.safetensors")).write_bytes((run / "model.safetensors").read_bytes())
     Path("labels.csv").write_text(Path("labels.csv").read_text().replace("across", "zigzag"))  # another order
     fastssl.train("quick", "photos", "teacher", labels="labels.csv", weights=run)
