@@ -79,12 +79,10 @@ class USADTM(Gated):
             self.bank.note(batch.ids, predicted, confidence * mask * (predicted == pseudo_labels))
         # Unset in a short run, the weight makes the divisor FixMatch's, or the few first matches would count too much.
         usual_weight = accepted_share if is_short(self.task) else 1
-        unlabeled = (
-            usual_weight if config.weight is None else config.weight
-        ) * matching - self.tmi_weight * information
-        return Loss(
-            F.cross_entropy(labeled.logits, batch.labels), unlabeled, pseudo_labels, mask, statistics, recruited
-        )
+        weight = usual_weight if config.weight is None else config.weight
+        unlabeled = weight * matching - self.tmi_weight * information
+        supervised = F.cross_entropy(labeled.logits, batch.labels)
+        return Loss(supervised, unlabeled, pseudo_labels, mask, statistics, recruited)
 
     def stage(self, step: int) -> Stage:
         steps, views, recruits = self.task.steps, self.views, None
