@@ -161,7 +161,7 @@ def test_finetune_starts_from_the_guesses_leaves_out_strays_and_resumes(run, hom
     settings = {"labels": "labels.csv", "weights": run, "steps": 6, "checkpoint_every": 3}
     assert fastssl.train("finetune", "photos", "tuned", **settings)["labels"] == 12
     names, chosen = np.array(list(setups[0].data.paths())), setups[0].selection
-    assert not any("stray" in name for name in names[chosen.pool]) and len(chosen.labeled) > 100
+    assert not any("stray" in name for name in names[chosen.pool]) and 2 * len(chosen.labeled) >= len(chosen.pool)
     assert [truth(name) for name in names[chosen.pool[chosen.labeled]]] == [CLASSES[k] for k in chosen.labels]
     assert {row["status"] for row in fastssl.predict("tuned", Path("new-photos").glob("stray*"))} == {"unknown"}
 
