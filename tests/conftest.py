@@ -77,7 +77,7 @@ def make(packed):
 
         def call(**settings):
             setup = set_up("tiny", packed, QUICK | {"precision": "fp32"} | settings)
-            engine = build_engines(setup).training
+            engine = build_engines(setup).choice
             step = build_step(setup, held.enter_context(own_accelerator(setup.machine)), engine)
             return step, list(build_loader(setup, engine)(6, step.method.stage(6)._replace(until=12)))
 

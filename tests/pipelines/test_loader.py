@@ -18,7 +18,7 @@ STAGE = Stage(12, Views(unlabeled=("weak", "strong")))
 
 def batches(packed, start=0, stage=STAGE, rank=0, ranks=1, **settings):
     s = set_up("tiny", packed, QUICK | settings)
-    engine, share = build_engines(s).training, Share(rank, ranks)
+    engine, share = build_engines(s).choice, Share(rank, ranks)
     loader = Loader(s.data, s.selection, s.settings, s.settings.policy(), engine, s.machine.device, 12, share)
     return list(loader(start, stage))
 

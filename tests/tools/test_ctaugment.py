@@ -55,7 +55,7 @@ def test_strong_views_follow_the_weights_and_probes_do_not(packed, monkeypatch):
     views = {"augment.ops": ["invert"], "augment.count": 1, "augment.cutout": 0, "augment.shift": 0}
     views |= {"mean": [0.5] * 3, "std": [0.5] * 3}
     setup = set_up("tiny", packed, QUICK | SETTINGS | views)
-    batches = build_loader(setup, build_engines(setup).training)
+    batches = build_loader(setup, build_engines(setup).choice)
     weights = np.zeros((len(OPS), BINS.max()))
     weights[:, -1] = 1
     for batch, _ in batches(0, Stage(5, Views(unlabeled=("weak", "strong")), bin_weights=lambda _: weights)):

@@ -43,6 +43,6 @@ def embed(data: PathLike | Datasets, out: PathLike | None = None, **settings: An
         return found
 
     with own_accelerator(setup.machine):
-        backbone = build_backbone(setup, build_engines(setup).scoring)
+        backbone = build_backbone(setup, build_engines(setup).choice)
         backbone.share_out(setup.data, np.sort(ids))
         return on_main(read)

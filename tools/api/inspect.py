@@ -99,7 +99,7 @@ def draw_views(location: PathLike, out: PathLike, recipe: PathLike | None, setti
     policy, random = setup.settings.policy(), np.random.default_rng(setup.config.seed)
     ids = random.permutation(setup.selection.pool)[:DRAWN_IMAGES]
     plans = [policy.plan(view, setup.data.sizes(ids), random.random((len(ids), policy.draws))) for view in DRAWN_VIEWS]
-    choice, encoded = build_engines(setup).training, setup.data.read(ids)
+    choice, encoded = build_engines(setup).choice, setup.data.read(ids)
     engine, pitch, top = choice.make(policy), TILE + GAP, 20
     sheet = Image.new("RGB", (len(plans) * pitch, top + len(ids) * pitch), "white")
     for column, view in enumerate(engine.render([encoded[i] for i in ids.tolist()], plans)):

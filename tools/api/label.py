@@ -54,7 +54,7 @@ def label(
             return on_main(lambda: _list(setup, sheet, _at_random(setup, sheet, count), with_labels=False))
         if suspect and not _has_classes(setup):
             raise UserError(f"{data} has no labels of two classes to check. Label some first.")
-        backbone = build_backbone(setup, build_engines(setup).scoring)
+        backbone = build_backbone(setup, build_engines(setup).choice)
         backbone.share_out(setup.data, setup.selection.pool)
 
         def choose() -> Chosen:

@@ -17,5 +17,5 @@ def loader(
 ) -> Iterator[Batch]:
     """The batches that `train` would see from step `start` on. Under torch.distributed, this rank's slice of them."""
     setup = set_up(recipe, data, settings)
-    batches = build_loader(setup, build_engines(setup).training)
+    batches = build_loader(setup, build_engines(setup).choice)
     return (batch for batch, _ in batches(start, Stage(setup.settings.steps, views)))

@@ -75,26 +75,26 @@ def _train(run: Run, setup: Setup, family: str | None, accelerator: Accelerator,
         # All that can refuse a setting comes before the first write, so that a mistake leaves no run behind.
         engines = build_engines(setup)
         started, is_new = time.perf_counter(), not on_main(run.has_learned)
-        guesses, head = first_guesses(setup, engines.scoring) if is_new else (run.guesses(), None)
+        guesses, head = first_guesses(setup, engines.choice) if is_new else (run.guesses(), None)
         if setup.has_budget:
             budgeted = spend_budget(guided(setup, guesses), accelerator, engines, time.perf_counter() - started)
             setup = replace(budgeted, selection=setup.selection)
         training = guided(setup, guesses)
-        batches = build_loader(training, engines.training)
-        step = build_step(training, accelerator, engines.scoring if is_new else None, head)
+        batches = build_loader(training, engines.choice)
+        step = build_step(training, accelerator, engines.choice if is_new else None, head)
         if result := on_main(lambda: claim(run, setup, family, held)):
             return result
         if guesses:
             on_main(lambda: run.remember_guesses(guesses))
         _announce(setup, engines, f"for {setup.settings.steps:,} steps", step)
         track = held.enter_context(tracking(accelerator, run, setup.config, callers_trackers))
-        scorer = Scorer(setup, engines.scoring, step.outlier_scores)
+        scorer = Scorer(setup, engines.choice, step.outlier_scores)
 
         def conclude() -> Record:
             """On rank 0, once the final network is scored."""
             described = _describe(setup, engines, step, trainer.checked_step.fallbacks)
             if guesses and scorer.latest is not None:
-                described |= calibrate(run, setup, engines.scoring, scorer.latest, guesses)
+                described |= calibrate(run, setup, engines.choice, scorer.latest, guesses)
             return described
 
         interval = setup.settings.eval_every or evaluation_interval(setup.settings, setup.selection)
@@ -105,7 +105,7 @@ def _train(run: Run, setup: Setup, family: str | None, accelerator: Accelerator,
 
 def _fit_frozen(run: Run, setup: Setup, family: str | None, accelerator: Accelerator, callers_trackers: list) -> Record:
     started, engines = time.perf_counter(), build_engines(setup)
-    backbone = build_backbone(setup, engines.scoring)
+    backbone = build_backbone(setup, engines.choice)
     with ExitStack() as held:
         if result := on_main(lambda: claim(run, setup, family, held)):
             return result
@@ -126,7 +126,7 @@ def _describe(
         "split": setup.selection.split,
         "labels": len(setup.selection.labeled),
         "pool": len(setup.selection.pool),
-        "engine": engines.training.name,
+        "engine": engines.choice.name,
         "hardware": describe(setup.machine.device),
         "precision": setup.machine.precision,
         "ranks": world_size(),
@@ -146,7 +146,7 @@ def _announce(setup: Setup, engines: Engines, length: str, step: TrainStep | Non
     extras = {"compiled": step and step.compiles, "CUDA graph": step and step.replays}
     extras[f"{world_size()} ranks"] = world_size() > 1
     device = f"device {machine.device} ({describe(machine.device)})"
-    facts = [f"Engine {engines.training.name}", device, f"precision {machine.precision}"]
+    facts = [f"Engine {engines.choice.name}", device, f"precision {machine.precision}"]
     say(", ".join(facts + [extra for extra, applies in extras.items() if applies]) + ".")
     if (
         len(selection.labeled) == len(selection.pool)

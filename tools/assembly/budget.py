@@ -32,7 +32,7 @@ def spend_budget(setup: Setup, accelerator: Accelerator, engines: Engines, spent
     """
     settings = setup.settings
     trial = _with(setup, steps=TRIAL_STEPS)
-    loader, step = build_loader(trial, engines.training), CheckedStep(build_step(trial, accelerator))
+    loader, step = build_loader(trial, engines.choice), CheckedStep(build_step(trial, accelerator))
     middles = [(2 * phase + 1) * TRIAL_STEPS // (2 * PHASES) for phase in range(PHASES)]
     starts = middles if loader.shape_at(middles[0]) != loader.shape_at(middles[-1]) else middles[-1:]
 
@@ -75,7 +75,7 @@ def _seconds_a_scoring(setup: Setup, engines: Engines, step: CheckedStep) -> flo
         return 0
     ids, device = my_share(setup.selection.evaluation), setup.machine.device
     sample = ids[: 2 * scoring_batch_size(setup.settings.image_size, device)]
-    renderer = Renderer(setup.data, engines.scoring.make(setup.settings.policy()), device, keep=sample)
+    renderer = Renderer(setup.data, engines.choice.make(setup.settings.policy()), device, keep=sample)
     network = step.step.averaged_network()
 
     def score_sample() -> None:

@@ -1,4 +1,4 @@
-"""Which engines make a run's views."""
+"""Which engine makes a run's views."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,7 @@ from fastssl.runtime.console import say
 
 
 class Engines(NamedTuple):
-    training: EngineChoice
-    scoring: EngineChoice
+    choice: EngineChoice
     fallbacks: list[str]
 
 
@@ -20,11 +19,11 @@ def choose_engines(name: EngineName, policy: Policy, device: torch.device) -> En
     """The tests hold both engines to Pillow on a CPU. On any other device they are checked here."""
     chosen = choose_engine(name, policy, device)
     if not needs_check(device):
-        return Engines(chosen, chosen, [])
+        return Engines(chosen, [])
     trusted, fallbacks = trusted_engine(chosen, policy)
     for fallback in fallbacks:
         say(fallback, any_rank=True)
-    return Engines(trusted, trusted, fallbacks)
+    return Engines(trusted, fallbacks)
 
 
 def needs_check(device: torch.device) -> bool:

@@ -50,7 +50,7 @@ class Model:
             raise UserError(f"The weights in {run.folder} do not fit the network: {first_line(error)}") from error
         # The run's own engine where it is to be had, so that scores repeat exactly.
         engine = engine or ("auto" if config.engine == "dali" and why_no_dali(device) else config.engine)
-        self.engine = choose_engines(engine, self.settings.policy(), device).scoring.make(self.settings.policy())
+        self.engine = choose_engines(engine, self.settings.policy(), device).choice.make(self.settings.policy())
         # Features are embedded as the run's were. On the other paths all is in float32.
         precision = choose_precision("fp32" if config.precision == "fp32" else "auto", device)
         self.backbone = Backbone(network, self.blueprint, self.engine, device, precision, self.conversion.scale)

@@ -71,7 +71,7 @@ def bench(
         "method": config.method["name"],
         "data": config.data if data else "generated",
         "short_side": int(np.median(setup.data.sizes(setup.selection.pool[:10_000]).min(axis=1))),
-        "engine": build_engines(setup).training.name,
+        "engine": build_engines(setup).choice.name,
         "device": setup.machine.device.type,
         "hardware": describe(setup.machine.device),
         "precision": setup.machine.precision,

@@ -63,7 +63,7 @@ class Embedded(NamedTuple):
 
 def opened(data: str, settings: dict[str, Any]) -> tuple[Setup, Backbone]:
     setup = set_up("quick", data, settings)
-    return setup, build_backbone(setup, build_engines(setup).scoring)
+    return setup, build_backbone(setup, build_engines(setup).choice)
 
 
 def embedded(data: str, settings: dict[str, Any]) -> Embedded:

@@ -62,7 +62,7 @@ def _timed(counts: Counts, wanted: float, seconds: float) -> tuple[int, float]:
 
 def _ours(setup: Setup) -> Counts:
     """With the checksums, and the plans for a weak and a strong view."""
-    loader = build_loader(setup, build_engines(setup).training)
+    loader = build_loader(setup, build_engines(setup).choice)
     with closing(loader.chunks(0, Stage(loader.steps, Views((), ("weak", "strong"))))) as chunks:
         for chunk in chunks:
             yield len(chunk.unlabeled.places)

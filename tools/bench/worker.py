@@ -72,7 +72,7 @@ def _time_ours(setup: Setup, step: TrainStep, part: str, seconds: float, trace: 
 
 def _filled(setup: Setup) -> Loader:
     """A loader as it is after its first pass, when a cache of decoded images has them all."""
-    loader, pool = build_loader(setup, build_engines(setup).training), setup.selection.pool
+    loader, pool = build_loader(setup, build_engines(setup).choice), setup.selection.pool
     renderer = loader.renderer(loader.shape_at(loader.steps // 2)[0])
     if renderer.cache and len(pool) <= MOST_TO_FILL:
         for _ in renderer.plain_views(pool, "Decoding"):
