@@ -60,6 +60,8 @@ def read_labels(
             conflicts.append(f"{names[0]} (lines {first_line} and {row.line})")
     if conflicts:
         raise UserError(f"{path} gives different labels or splits for {first_few(conflicts)}. Keep one row for each.")
+    if not labels:
+        raise UserError(f"{path} has a header, and no row below it.")
     if not listed or len(lost) > max(LOST_SHARE * len(labels), min(LOST_ROWS, len(listed) - 1)):
         example = f", such as '{lost[0].path}'" if lost else ""
         raise UserError(

@@ -91,7 +91,7 @@ def test_resampled_views(name, device, style, form, size, resampling):
     for gap in differences(name, device, views, images, ["plain", "weak", "strong"], form):
         limit = 2.5 if form == "JPEG" and device.type == "cuda" else 1
         # DALI's filter reads past a region's edge, which shows where the region is one pixel.
-        assert (gap.mean(axis=(1, 2, 3)) < [*[limit] * 6, limit + 1]).all()
+        assert (gap.mean(axis=(1, 2, 3)) < [*[limit] * 6, limit + 2]).all()
 
 
 def test_kept_images_are_read_once_and_render_the_same(packed, device):

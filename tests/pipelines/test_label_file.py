@@ -144,3 +144,8 @@ def test_numbers_that_do_not_fit_the_classes_are_refused(pack, tmp_path, written
 def test_columns_can_be_chosen(pack, columns):
     data = pack(b"path,second,label,site\nx/a.png,x/d.png,cat,north\n", path_column=columns[0], label_column=columns[1])
     assert {name: entry for name, entry in contents(data).items() if entry[1]} == {"x/d.png": ("train", "north")}
+
+
+def test_a_header_alone_is_refused(pack):
+    with pytest.raises(fastssl.UserError, match="no row below it"):
+        labels_of(pack, [])

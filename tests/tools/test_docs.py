@@ -72,7 +72,7 @@ def test_the_page(page, stand_ins, cli):
                 arguments, settings = make_parser().parse_known_args(words)
                 if words[0] == "bench":  # minutes each; they have a test of their own
                     resolve(arguments.recipe, parse_settings(settings))
-                elif words[0] != "demo" and not any(mark in line for mark in ("torchvision:", "://", "pipe:")):
+                elif words[0] != "demo" and "torchvision:" not in line and "://" not in block:
                     cli(*words, *(["--seeds", "0"] if words[0] == "compare" else []))
                 if words[0] == "label":
                     fill_in(Path(arguments.out))

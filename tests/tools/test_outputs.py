@@ -44,7 +44,7 @@ def test_predict_reproduces_eval_from_files_and_packed_data(folder, packed, tmp_
 
 
 def test_predict_names_a_damaged_file_and_goes_on(run, tmp_path, cli, refused):
-    root = write_folder(tmp_path / "new", {"unlabeled": 3}, size=(50, 70), suffix="bmp")
+    root = write_folder(tmp_path / "new", {"unlabeled": 3}, size=(50, 50), suffix="bmp")
     (root / "broken.jpg").write_bytes(b"\xff\xd8")
     words = ["predict", run, root, "--out", tmp_path / "out.jsonl", "--top-k", 5]
     assert "broken.jpg" in cli(*words).err

@@ -35,5 +35,5 @@ def test_help_and_pack_do_not_import_torch():
 
 def test_the_demo_meets_its_promise(cli, tmp_path):
     printed = cli("demo", "--out", tmp_path).out
-    alone, semi = (float(line.split("|")[2].strip(" %")) for line in printed.splitlines() if "% |" in line)
+    alone, semi = (float(line.split("|")[2].strip(" %")) for line in printed.splitlines() if "%" in line)
     assert semi >= 95 and semi >= alone + 4 and "fastssl train quick" in printed

@@ -84,7 +84,10 @@ def test_data_lost_as_a_stage_opens_resumes_to_the_same_weights(packed, tmp_path
             return super().stage(step)
 
     data = fastssl.pack(write_folder(tmp_path / "src", {"train": 60}), tmp_path / "data").folder
-    settings = QUICK | {"engine": "dali", "method": {"name": Interrupted, "round_steps": 4, "threshold": 0.1}}
+    settings = QUICK | {
+        "engine": "dali",
+        "method": {"name": Interrupted, "round_steps": 4, "threshold": 0.1, "bank_start": 0},
+    }
     fastssl.train("tiny", data, tmp_path / "whole", **settings)
     Interrupted.lose_data_at = 8
     with pytest.raises(fastssl.UserError, match="saved at step 8"):

@@ -123,6 +123,8 @@ def main(packed: Path, folder: Path, million: Path | None = None) -> None:
         if "litdata/index.json" not in there:
             copy_for_litdata(packed, root / "litdata")
 
+        # Or the first part would wait for the server's disk.
+        bench("imagenet", f"{root}/packed", parts=["download"], seconds=SECONDS)
         os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{delaying_proxy(port)}"
         parts = list(TITLES)
         print(as_text(bench("imagenet", f"{root}/packed", parts=parts, seconds=SECONDS, litdata=f"{root}/litdata")))
