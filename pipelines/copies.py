@@ -45,15 +45,19 @@ def candidates(signatures: np.ndarray, asked: np.ndarray, among: np.ndarray) -> 
     if not len(asked) or not len(among):
         return np.empty((0, 2), np.int64)
     reach = SIGNATURE_GAP * SIGNATURE_SIDE
-    tree = KDTree(_low_frequencies(signatures[among]))
+    tree = KDTree(np.concatenate([_low_frequencies(signatures[rows]) for rows in _pieces(among)]))
     found = []
-    for rows in np.array_split(asked, len(asked) // 2**16 + 1):
+    for rows in _pieces(asked):
         _, nearest = tree.query(_low_frequencies(signatures[rows]), CANDIDATES + 1, eps=1, distance_upper_bound=reach)
         row, place = np.nonzero(nearest < len(among))
         pairs = np.stack([rows[row], among[nearest[row, place]]], axis=1)
         gaps = np.linalg.norm(signatures[pairs[:, 0]].astype(np.float32) - signatures[pairs[:, 1]], axis=1)
         found.append(pairs[(gaps <= reach) & (pairs[:, 0] != pairs[:, 1])])
     return np.unique(np.sort(np.concatenate(found), axis=1), axis=0)
+
+
+def _pieces(rows: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(rows, len(rows) // 2**16 + 1)
 
 
 def is_copy(first: bytes, second: bytes) -> bool:
