@@ -89,10 +89,10 @@ def _best(rungs: list[Rung], images: int, minutes: float, rate: float) -> Rung:
 
 @torch.no_grad()
 def _timed_rate(machine: Machine) -> float:
-    """Of two blocks with random weights, at their fastest."""
+    """Of two whole blocks with random weights, at their fastest."""
     rung, seconds = Rung(SMALL, 168), []
     with torch.random.fork_rng(devices=[]):
-        network = timm.create_model(rung.model, img_size=rung.image_size, depth=2).eval()
+        network = timm.create_model(rung.model, img_size=rung.image_size, depth=2, global_pool="avg").eval()
         images = torch.randn(TRIAL_BATCH, 3, *Sides.of(rung.image_size))
     student = for_inference(Student(network, machine.precision), machine.device, machine.precision)
     for _ in range(TRIALS):

@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-NEIGHBOURS = 10
+from fastssl.features.head import ROWS, SHRINKAGE
+
+NEIGHBOURS, CLOSE_NEIGHBOURS = 10, 5
+MOST_SAMPLED = 10_000
 SHARPNESS = 4  # an edge to the farthest neighbour weighs exp(-SHARPNESS)
 CHUNK_VALUES = 2**25
 EXACT_ON_CPU = 50_000  # images; beyond them, an index is worth its misses
@@ -19,11 +22,31 @@ def directions(features: Tensor) -> Tensor:
     return F.normalize(centred, out=centred)
 
 
+def evened(points: Tensor) -> Tensor:
+    """In place. Neighbours mostly share a class, so the directions in which they differ are made to count for less.
+
+    That matters most on images unlike the backbone's, where its largest directions say little of the classes.
+    """
+    order = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
+    sample = points[order[:MOST_SAMPLED].to(points.device)]
+    _, nearest = exact_neighbours(sample, min(CLOSE_NEIGHBOURS, len(sample) - 1))
+    covariance = sum(
+        (gaps.T @ gaps for gaps in (sample - sample[column] for column in nearest.T)), points.new_zeros(())
+    )
+    variances, axes = (part.to(points.device) for part in torch.linalg.eigh(covariance.cpu()))
+    # With few images for so many dimensions the estimate is mostly noise, and is all but dropped.
+    floor = (SHRINKAGE + points.shape[1] / len(sample)) * variances.mean() + 1e-12
+    whitening = axes * (variances + floor).rsqrt()
+    for rows in points.split(ROWS):
+        rows.copy_(F.normalize(rows @ whitening))
+    return points
+
+
 class Graph:
     """The symmetric matrix D^-½ W D^-½, row by row."""
 
     def __init__(self, features: Tensor) -> None:
-        points = directions(features)
+        points = evened(directions(features))
         search = indexed_neighbours if points.is_cpu and len(points) > EXACT_ON_CPU else exact_neighbours
         cosines, targets = search(points, min(NEIGHBOURS, len(points) - 1))
         distances = (1 - cosines).clamp(min=1e-6)

@@ -1,6 +1,6 @@
 """Every private name of torch and Accelerate that we use, each with the reason that no public one serves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -15,6 +15,16 @@ __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unf
 def cpu_computes_in_bf16() -> bool:
     """The public checks are also true where bf16 is only emulated."""
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None, then_gelu: bool) -> Callable[[Tensor], Tensor]:
+    """A linear layer for inference on a CPU. F.linear lays its weight out anew for each call.
+
+    Only torch.compile reaches these kernels in public, and it takes longer than embedding most folders.
+    """
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach())
+    activation = ("gelu", [], "none") if then_gelu else ("none", [], "")
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), packed, bias, *activation)
 
 
 def move_towards(averages: list[Tensor], values: list[Tensor], share: Tensor) -> None:

@@ -53,9 +53,9 @@ def from_kaggle_imagenet(root: Path) -> Source:
     images = root / KAGGLE_IMAGES
     source = Source(str(root), root=str(images), published=True)
     for name, status in list_files(images / "train", source.rejects).items():
-        source.add(f"train/{name}", "train", name.partition("/")[0], status.st_size)
+        source.add(f"train/{name}", "train", name.partition("/")[0], status.size)
     with (root / KAGGLE_LABELS).open(encoding="utf-8-sig", newline="") as file:
         labels = {row["ImageId"]: row["PredictionString"].split()[0] for row in csv.DictReader(file)}
     for name, status in list_files(images / "val", source.rejects).items():
-        source.add(f"val/{name}", "val", labels.get(Path(name).stem), status.st_size)
+        source.add(f"val/{name}", "val", labels.get(Path(name).stem), status.size)
     return source.sort_classes()

@@ -25,7 +25,7 @@ def from_folder(source: Source, files: Files, labeling: Labeling) -> Source:
     notes = {name for name in others if posixpath.basename(name) in USUAL_FILES or _is_download_record(name, files)}
     source.rejects += [Reject(name, "not named as an image") for name in others - notes if "/" in name]
     for name in images:
-        source.add(name, placed[name].split or "train", placed[name].label, files[name].st_size)
+        source.add(name, placed[name].split or "train", placed[name].label, files[name].size)
     return source.sort_classes()
 
 

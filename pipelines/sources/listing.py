@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from fastssl.pipelines.images import is_image_name
 from fastssl.pipelines.sources.source import Reject
@@ -18,7 +19,20 @@ OUR_FOLDERS = (
 )
 OUR_CHARTS = {"compare.png": "compare.json", "bench.png": "bench.json"}  # each, and the file that it lies beside
 
-Files = dict[str, os.stat_result]
+
+class Status(NamedTuple):
+    """A fifth of the memory of an os.stat_result, which counts at a million files."""
+
+    size: int
+    modified: int  # nanoseconds
+
+    @classmethod
+    def of(cls, file: Path | os.DirEntry[str]) -> "Status":
+        found = file.stat()
+        return cls(found.st_size, found.st_mtime_ns)
+
+
+Files = dict[str, Status]
 
 
 def list_files(root: Path, rejects: list[Reject]) -> Files:
@@ -32,9 +46,7 @@ def images_among(files: Files) -> list[str]:
     return [name for name in files if is_image_name(name) or ("/" in name and "." not in name.rpartition("/")[2])]
 
 
-def _walk(
-    folder: str, prefix: str, barred: frozenset[str], rejects: list[Reject]
-) -> Iterator[tuple[str, os.stat_result]]:
+def _walk(folder: str, prefix: str, barred: frozenset[str], rejects: list[Reject]) -> Iterator[tuple[str, Status]]:
     real = os.path.realpath(folder)
     if real in barred:
         return
@@ -49,6 +61,6 @@ def _walk(
             if entry.is_dir():
                 yield from _walk(entry.path, f"{prefix}{name}/", barred | {real}, rejects)
             elif entry.is_file() or entry.is_symlink():
-                yield prefix + name, entry.stat()
+                yield prefix + name, Status.of(entry)
         except OSError as error:
             rejects.append(Reject(prefix + name, f"cannot be read: {error.strerror}"))

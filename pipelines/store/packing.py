@@ -18,7 +18,7 @@ from fastssl.pipelines.sources import holds_loose_images, is_zip, open_source
 from fastssl.pipelines.sources.datasets import Datasets, from_datasets
 from fastssl.pipelines.sources.folders import from_folder
 from fastssl.pipelines.sources.labels import NO_LABELING, Labeling
-from fastssl.pipelines.sources.listing import Files, list_files
+from fastssl.pipelines.sources.listing import Files, Status, list_files
 from fastssl.pipelines.sources.objects import Objects, is_folder
 from fastssl.pipelines.sources.source import Source
 from fastssl.pipelines.store import cache, pixels
@@ -68,7 +68,7 @@ def open_data(
     if (place / INDEX).exists() and (place / PATHS).exists():
         raise UserError(f"{place / MANIFEST} is missing. Restore it, or pack again.")
     source = Source(str(place), root=str(place))
-    files = list_files(place, source.rejects) if place.is_dir() else {place.name: place.stat()}
+    files = list_files(place, source.rejects) if place.is_dir() else {place.name: Status.of(place)}
     read = partial(read_source, place, labeling, None)
     if as_version_1:
         rules = Rules(Conversion(VERSION_1_SIDE), as_version_1=True)
@@ -125,7 +125,7 @@ def _open_folder(source: Source, files: Files, scale: Scale, short_side: int) ->
 def _listing_digest(place: Path, files: Files, labeling: Labeling) -> str:
     listing = hashlib.sha256(os.fsencode(f"{place}\0{labeling.digest()}"))
     for name, status in files.items():
-        listing.update(os.fsencode(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+        listing.update(os.fsencode(f"{name}\0{status.size}\0{status.modified}\0"))
     return listing.hexdigest()
 
 

@@ -47,7 +47,7 @@ class Pixels:
 
     def __init__(self, entry: Path, files: Files, short_side: int) -> None:
         self.entry, self.short_side = entry, short_side
-        self._files = {name: _hash(name, status.st_size, status.st_mtime_ns) for name, status in files.items()}
+        self._files = {name: _hash(name, status.size, status.modified) for name, status in files.items()}
         self._forget()
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # it can all be made again
             self._load()

@@ -9,7 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 from fastssl.features import graph, head, propagation
 from fastssl.features.calibration import fit_temperature, sure_from
 from fastssl.features.coverage import herd
-from fastssl.features.graph import Graph, directions, exact_neighbours, indexed_neighbours
+from fastssl.features.graph import Graph, directions, evened, exact_neighbours, indexed_neighbours
 from fastssl.features.propagation import Labels, spread
 from fastssl.features.quick import best_of_each, fit_quick
 
@@ -39,11 +39,22 @@ def test_neighbours_are_scikit_learns_in_any_chunks_and_nearly_so_by_the_index(m
 
 
 @pytest.mark.parametrize("seed", range(3))
+def test_directions_that_vary_within_every_class_count_for_less_in_the_graph(seed):
+    features, truth = blobs([300] * 4, seed, noise=0.3, width=40)
+    features[:, :20] += 6 * torch.randn(1200, 20, generator=torch.Generator().manual_seed(seed + 10))
+    plain, even = (
+        (truth[exact_neighbours(points, 10)[1]] == truth[:, None]).float().mean()
+        for points in (directions(features), evened(directions(features)))
+    )
+    assert even > plain + 0.05
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_spreading_solves_the_dense_system_a_few_classes_at_a_time(seed, monkeypatch):
     monkeypatch.setattr(propagation, "CHUNK_VALUES", 400)
     features, truth = blobs([80, 40, 20, 30, 30], seed, noise=1.5)
     labels = first_of_each(truth, 2, 5)
-    distances, places = NearestNeighbors(n_neighbors=10).fit(directions(features)).kneighbors()
+    distances, places = NearestNeighbors(n_neighbors=10).fit(evened(directions(features))).kneighbors()
     weights = np.zeros((200, 200))
     np.put_along_axis(weights, places, np.exp(-4 * distances**2 / distances[:, -1:] ** 2), axis=1)
     weights += weights.T
