@@ -7,10 +7,11 @@ steps: auto
 batch_size: 64
 unlabeled_ratio: 1
 optimizer: adamw
-lr: 0.00005
+lr: 0.00001
 schedule: linear
 weight_decay: 0.05
 warmup: 0.1
 clip_norm: 1
+freeze_batchnorm: true  # the head starts from features with the pretrained statistics
 precision: fp32  # on a CPU, depthwise convolutions are slower in bf16
 augment: {style: crop, whole: true, interpolation: bicubic}

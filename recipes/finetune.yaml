@@ -10,6 +10,7 @@ weight_decay: 0.05
 layer_decay: 0.8
 warmup: 0.1
 clip_norm: 1
+freeze_batchnorm: true  # the head starts from features with the pretrained statistics
 holdout: 0.2
 augment: {min_area: 0.5, count: 2}
 for_methods:

@@ -6,7 +6,7 @@ import torch
 from support import QUICK, write_folder
 
 import fastssl
-from fastssl.tools.assembly.build import build_engines, build_loader, build_step
+from fastssl.tools.assembly.build import build_engine, build_loader, build_step
 from fastssl.tools.assembly.setup import set_up
 from fastssl.tools.cli import main
 from fastssl.training.accelerator import own_accelerator
@@ -77,7 +77,7 @@ def make(packed):
 
         def call(**settings):
             setup = set_up("tiny", packed, QUICK | {"precision": "fp32"} | settings)
-            engine = build_engines(setup).choice
+            engine = build_engine(setup)
             step = build_step(setup, held.enter_context(own_accelerator(setup.machine)), engine)
             return step, list(build_loader(setup, engine)(6, step.method.stage(6)._replace(until=12)))
 

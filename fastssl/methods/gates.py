@@ -87,7 +87,7 @@ class Curriculum(Gate):
         mask = confidence >= self.thresholds().index_select(0, labels)
         confident = confidence >= self.config.threshold
         # Until thresholds rise, the first guesses all pass, and a short run would never unlearn them.
-        weight = torch.where(confident, 1, self.faded()) if self.fade_rows else 1.0
+        weight = torch.where(confident, 1, self.faded() * confidence / self.config.threshold) if self.fade_rows else 1.0
         self.update(*gather(ids, labels, confident))
         return mask * weight
 

@@ -20,7 +20,7 @@ class Student(nn.Module):
         super().__init__()
         self.network, self.ends_in_classifier = network, ends_in_classifier
         self.dtype = AUTOCAST.get(precision)
-        self.norms = _tracking_norms(network)
+        self.norms = tracking_norms(network)
 
     def forward(self, images: Tensor, update_stats: bool = True) -> Output:
         """`update_stats=False` leaves BatchNorm's running statistics alone."""
@@ -64,14 +64,14 @@ class Teacher(Student):
     ) -> None:
         super().__init__(network, precision, ends_in_classifier)
         self.heads = nn.Module() if heads is None else heads
-        for norm in _tracking_norms(self.heads):
+        for norm in tracking_norms(self.heads):
             norm.track_running_stats = False
 
     def forward(self, images: Tensor, update_stats: bool = False) -> Output:
         return super().forward(images, update_stats=False)
 
 
-def _tracking_norms(module: nn.Module) -> list[Any]:
+def tracking_norms(module: nn.Module) -> list[Any]:
     return [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
 
 

@@ -31,6 +31,7 @@ from fastssl.training.optim import OptimConfig, ema_decay, learning_rate, make_o
 class StepConfig(OptimConfig):
     accumulate: PositiveInt = 1
     sync_batchnorm: bool = False
+    freeze_batchnorm: bool = False  # of a network that starts trained
 
 
 class Path(NamedTuple):

@@ -16,6 +16,7 @@ SMALL_IMAGES = 96  # up to this size, batched ops beat DALI's work on each sampl
 class EngineChoice(NamedTuple):
     name: Literal["dali", "torch"]
     device: torch.device
+    fallbacks: tuple[str, ...] = ()  # why it is not the engine that was first chosen
 
     def make(self, policy: Policy) -> Engine:
         if self.name == "dali":

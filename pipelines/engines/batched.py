@@ -82,7 +82,8 @@ class TorchEngine(Engine):
         if image.shape[1:] != (bottom - top, right - left):
             image = image[:, top:bottom, left:right]
         if image.shape[1:] != (height, width):
-            kept = image[None] if image.is_cpu else image[None].float()
+            # Only a dense batch of interleaved bytes takes the CPU's quick path.
+            kept = _stacked([image]) if image.is_cpu else image[None].float()
             image = F.interpolate(kept, (height, width), mode=self.policy.augment.interpolation, antialias=True)[0]
         if (height, width) != sides:
             image = image[:, y : y + sides.height, x : x + sides.width]
@@ -165,9 +166,7 @@ class TorchEngine(Engine):
 
 
 def _stacked(crops: Sequence[Tensor]) -> Tensor:
-    """In the layout that most of them have: a decoder interleaves the colours, and resizing gives planes."""
-    if 2 * sum(crop.stride(0) == 1 for crop in crops) <= len(crops):
-        return torch.stack(list(crops))
+    """With their colours interleaved, as a decoder gives them."""
     return torch.stack([crop.permute(1, 2, 0) for crop in crops]).permute(0, 3, 1, 2)
 
 

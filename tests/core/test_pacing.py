@@ -52,7 +52,7 @@ def test_the_curriculums_warm_up_fades_out_in_a_short_run():
         sigma = np.bincount(u[u >= 0], minlength=C)
         beta = (1 - faded) * sigma / (u < 0).sum() + faded * sigma / max(1, sigma.max())
         weights = gate(probs, ids)
-        np.testing.assert_allclose(weights, np.where(c >= 0.95, 1, faded * (c >= 0.95 * beta[y])), atol=1e-6)
+        np.testing.assert_allclose(weights, np.where(c >= 0.95, 1, faded * c / 0.95 * (c >= 0.95 * beta[y])), atol=1e-6)
         u[ids[c >= 0.95]] = y[c >= 0.95]
     assert (weights == 0).any() and gate.thresholds().max() == pytest.approx(0.95)
 

@@ -10,7 +10,7 @@ from fastssl.batch import Stage, Views
 from fastssl.pipelines.loader import Loader, Share
 from fastssl.pipelines.selection import SelectionConfig, select
 from fastssl.pipelines.store.shards import PackedData
-from fastssl.tools.assembly.build import build_engines
+from fastssl.tools.assembly.build import build_engine
 from fastssl.tools.assembly.setup import set_up
 
 STAGE = Stage(12, Views(unlabeled=("weak", "strong")))
@@ -18,7 +18,7 @@ STAGE = Stage(12, Views(unlabeled=("weak", "strong")))
 
 def batches(packed, start=0, stage=STAGE, rank=0, ranks=1, **settings):
     s = set_up("tiny", packed, QUICK | settings)
-    engine, share = build_engines(s).choice, Share(rank, ranks)
+    engine, share = build_engine(s), Share(rank, ranks)
     loader = Loader(s.data, s.selection, s.settings, s.settings.policy(), engine, s.machine.device, 12, share)
     return list(loader(start, stage))
 

@@ -12,7 +12,7 @@ from fastssl.batch import Output, Stage, Views
 from fastssl.methods.ctaugment import PERIOD, CTAugment
 from fastssl.pipelines import loader
 from fastssl.pipelines.operations import BINS, OPS, bins_of, learned_levels
-from fastssl.tools.assembly.build import build_engines, build_loader
+from fastssl.tools.assembly.build import build_engine, build_loader
 from fastssl.tools.assembly.setup import set_up
 
 SETTINGS = {"method": "fixmatch", "augment.policy": "ctaugment", "steps": 3 * PERIOD, "checkpoint_every": 70}
@@ -55,7 +55,7 @@ def test_strong_views_follow_the_weights_and_probes_do_not(packed, monkeypatch):
     views = {"augment.ops": ["invert"], "augment.count": 1, "augment.cutout": 0, "augment.shift": 0}
     views |= {"mean": [0.5] * 3, "std": [0.5] * 3}
     setup = set_up("tiny", packed, QUICK | SETTINGS | views)
-    batches = build_loader(setup, build_engines(setup).choice)
+    batches = build_loader(setup, build_engine(setup))
     weights = np.zeros((len(OPS), BINS.max()))
     weights[:, -1] = 1
     for batch, _ in batches(0, Stage(5, Views(unlabeled=("weak", "strong")), bin_weights=lambda _: weights)):

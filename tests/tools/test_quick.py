@@ -335,3 +335,25 @@ def test_a_trained_student_starts_from_a_head_that_fits_the_guesses(run, home):
     fastssl.train("quick", "photos", "teacher", labels="labels.csv", weights=run)
     student = {"model": "tiny_cnn", "image_size": 16, "weights": start, "steps": 1, "lr": 1e-9}
     assert fastssl.train("distill", "photos", "small", teacher="teacher", **student)["agreement"]["percent"] == 100
+
+
+@pytest.mark.parametrize("starts_trained", [True, False])
+def test_only_a_trained_student_keeps_its_batchnorm_statistics(run, home, starts_trained):
+    write_labels("labels.csv", [f"{number}.png" for number in range(60)])
+    fastssl.train("quick", "photos", "teacher", labels="labels.csv", weights=run)
+    start = {"weights": run} if starts_trained else {"pretrained": False}
+    fastssl.train("distill", "photos", "small", teacher="teacher", model="tiny_cnn", image_size=16, steps=5, **start)
+    before, after = (safetensors.torch.load_file(folder / "model.safetensors") for folder in (run, Path("small")))
+    means = [key for key in before if key.endswith("running_mean")]
+    assert means and all(after[key].any() for key in means)
+    assert all(torch.equal(before[key], after[key]) for key in means) == starts_trained
+
+
+def test_a_student_that_ends_in_no_linear_layer_is_refused_before_it_trains(run, home):
+    write_labels("labels.csv", [f"{number}.png" for number in range(60)])
+    fastssl.train("quick", "photos", "teacher", labels="labels.csv", weights=run)
+    student = timm.create_model("resnet10t", num_classes=3)
+    student.fc = torch.nn.AdaptiveAvgPool1d(3)
+    with pytest.raises(fastssl.UserError, match="does not end in a linear layer"):
+        fastssl.train("distill", "photos", "small", teacher="teacher", model=student, pretrained=False, image_size=16)
+    assert not Path("small").exists()

@@ -10,7 +10,7 @@ from fastssl.distributed import on_main
 from fastssl.errors import UserError
 from fastssl.pipelines.sources.datasets import Datasets
 from fastssl.runtime.files import PathLike, refuse_to_overwrite, write_atomic
-from fastssl.tools.assembly.build import build_engines
+from fastssl.tools.assembly.build import build_engine
 from fastssl.tools.assembly.guesses import build_backbone
 from fastssl.tools.assembly.setup import set_up
 from fastssl.training.accelerator import own_accelerator
@@ -43,6 +43,6 @@ def embed(data: PathLike | Datasets, out: PathLike | None = None, **settings: An
         return found
 
     with own_accelerator(setup.machine):
-        backbone = build_backbone(setup, build_engines(setup).choice)
+        backbone = build_backbone(setup, build_engine(setup))
         backbone.share_out(setup.data, np.sort(ids))
         return on_main(read)

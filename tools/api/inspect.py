@@ -85,7 +85,7 @@ def as_text(found: dict[str, Any]) -> str:
 def draw_views(location: PathLike, out: PathLike, recipe: PathLike | None, settings: dict[str, Any]) -> None:
     """A row an image, as the recipe's own engine renders it."""
     from fastssl.pipelines.engines import SMALL_IMAGES
-    from fastssl.tools.assembly.build import build_engines
+    from fastssl.tools.assembly.build import build_engine
     from fastssl.tools.assembly.setup import set_up
 
     if Path(out).suffix.lower() != ".png":
@@ -99,7 +99,7 @@ def draw_views(location: PathLike, out: PathLike, recipe: PathLike | None, setti
     policy, random = setup.settings.policy(), np.random.default_rng(setup.config.seed)
     ids = random.permutation(setup.selection.pool)[:DRAWN_IMAGES]
     plans = [policy.plan(view, setup.data.sizes(ids), random.random((len(ids), policy.draws))) for view in DRAWN_VIEWS]
-    choice, encoded = build_engines(setup).choice, setup.data.read(ids)
+    choice, encoded = build_engine(setup), setup.data.read(ids)
     engine, pitch, top = choice.make(policy), TILE + GAP, 20
     sheet = Image.new("RGB", (len(plans) * pitch, top + len(ids) * pitch), "white")
     for column, view in enumerate(engine.render([encoded[i] for i in ids.tolist()], plans)):

@@ -18,7 +18,7 @@ from fastssl.pipelines.sources.labels import NONE_OF_THESE, Labeling
 from fastssl.pipelines.store.shards import EVALUATION_SPLITS, is_packed
 from fastssl.runtime.files import PathLike
 from fastssl.runtime.urls import is_url, shown
-from fastssl.tools.assembly.build import build_engines
+from fastssl.tools.assembly.build import build_engine
 from fastssl.tools.assembly.guesses import build_backbone, propagate
 from fastssl.tools.assembly.setup import Setup, set_up
 from fastssl.tools.labeling.page import MOST_IMAGES, Card, page_beside, write_page
@@ -54,7 +54,7 @@ def label(
             return on_main(lambda: _list(setup, sheet, _at_random(setup, sheet, count), with_labels=False))
         if suspect and not _has_classes(setup):
             raise UserError(f"{data} has no labels of two classes to check. Label some first.")
-        backbone = build_backbone(setup, build_engines(setup).choice)
+        backbone = build_backbone(setup, build_engine(setup))
         backbone.share_out(setup.data, setup.selection.pool)
 
         def choose() -> Chosen:

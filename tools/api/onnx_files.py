@@ -22,6 +22,7 @@ from fastssl.tools.assembly.model import Model
 
 TOLERANCE = 1e-3  # on probabilities, and on distances
 FITTING_IMAGES, CHECKING_IMAGES = 128, 512
+RANGE_IMAGES = 2  # the range of an activation is the mean of those of so many images
 LEAST_AGREEMENT = 0.9  # of int8's answers with float32's
 
 
@@ -95,11 +96,13 @@ def write_int8(model: Model, place: PathLike | None, source: Path, path: Path) -
     del graph.graph.value_info[:]  # the quantiser transposes weights, and would stumble over their old shapes
     with _quietly(), writing(path):
         if _weights_in(model, nn.Conv2d) > _weights_in(model, nn.Linear):
-            feeds = ({"images": _array(view)} for view in renderer.plain_views(fitting, "Fitting int8"))
+            views = renderer.plain_views(fitting, "Fitting int8")
+            feeds = ({"images": _array(few)} for view in views for few in view.split(RANGE_IMAGES))
             reader = SimpleNamespace(get_next=lambda: next(feeds, None))
             options |= {
                 "activation_type": quantization.QuantType.QUInt8,
                 "op_types_to_quantize": ["Conv", "Add", "Relu", "Clip"],
+                "extra_options": {"CalibMovingAverage": True},  # or one odd image would set each range
             }
             quantization.quantize_static(graph, path, reader, **options)
         else:

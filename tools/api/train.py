@@ -11,6 +11,7 @@ from accelerate import Accelerator
 
 from fastssl.distributed import on_main, rank, world_size
 from fastssl.errors import UserError
+from fastssl.pipelines.engines import EngineChoice
 from fastssl.pipelines.selection import MIN_TO_HOLD_OUT
 from fastssl.pipelines.sources.datasets import Datasets
 from fastssl.recipes import family, method_shown
@@ -23,10 +24,9 @@ from fastssl.runtime.hardware import describe
 from fastssl.runtime.process import own_compile_cache
 from fastssl.settings import Sides
 from fastssl.tools.assembly.budget import spend_budget
-from fastssl.tools.assembly.build import build_engines, build_loader, build_step
+from fastssl.tools.assembly.build import build_engine, build_loader, build_step
 from fastssl.tools.assembly.caller import machine_settings
 from fastssl.tools.assembly.claim import check, claim, stored_config
-from fastssl.tools.assembly.engines import Engines
 from fastssl.tools.assembly.frozen import fit_frozen
 from fastssl.tools.assembly.guesses import build_backbone, calibrate, first_guesses, guided
 from fastssl.tools.assembly.scorer import Scorer
@@ -73,28 +73,28 @@ def _train(run: Run, setup: Setup, family: str | None, accelerator: Accelerator,
         if setup.machine.compile:
             held.enter_context(own_compile_cache())
         # All that can refuse a setting comes before the first write, so that a mistake leaves no run behind.
-        engines = build_engines(setup)
+        engine = build_engine(setup)
         started, is_new = time.perf_counter(), not on_main(run.has_learned)
-        guesses, head = first_guesses(setup, engines.choice) if is_new else (run.guesses(), None)
+        guesses, head = first_guesses(setup, engine) if is_new else (run.guesses(), None)
         if setup.has_budget:
-            budgeted = spend_budget(guided(setup, guesses), accelerator, engines, time.perf_counter() - started)
+            budgeted = spend_budget(guided(setup, guesses), accelerator, engine, time.perf_counter() - started)
             setup = replace(budgeted, selection=setup.selection)
         training = guided(setup, guesses)
-        batches = build_loader(training, engines.choice)
-        step = build_step(training, accelerator, engines.choice if is_new else None, head)
+        batches = build_loader(training, engine)
+        step = build_step(training, accelerator, engine if is_new else None, head)
         if result := on_main(lambda: claim(run, setup, family, held)):
             return result
         if guesses:
             on_main(lambda: run.remember_guesses(guesses))
-        _announce(setup, engines, f"for {setup.settings.steps:,} steps", step)
+        _announce(setup, engine, f"for {setup.settings.steps:,} steps", step)
         track = held.enter_context(tracking(accelerator, run, setup.config, callers_trackers))
-        scorer = Scorer(setup, engines.choice, step.outlier_scores)
+        scorer = Scorer(setup, engine, step.outlier_scores)
 
         def conclude() -> Record:
             """On rank 0, once the final network is scored."""
-            described = _describe(setup, engines, step, trainer.checked_step.fallbacks)
+            described = _describe(setup, engine, step, trainer.checked_step.fallbacks)
             if guesses and scorer.latest is not None:
-                described |= calibrate(run, setup, engines.choice, scorer.latest, guesses)
+                described |= calibrate(run, setup, engine, scorer.latest, guesses)
             return described
 
         interval = setup.settings.eval_every or evaluation_interval(setup.settings, setup.selection)
@@ -104,39 +104,39 @@ def _train(run: Run, setup: Setup, family: str | None, accelerator: Accelerator,
 
 
 def _fit_frozen(run: Run, setup: Setup, family: str | None, accelerator: Accelerator, callers_trackers: list) -> Record:
-    started, engines = time.perf_counter(), build_engines(setup)
-    backbone = build_backbone(setup, engines.choice)
+    started, engine = time.perf_counter(), build_engine(setup)
+    backbone = build_backbone(setup, engine)
     with ExitStack() as held:
         if result := on_main(lambda: claim(run, setup, family, held)):
             return result
-        _announce(setup, engines, "frozen")
+        _announce(setup, engine, "frozen")
         track = held.enter_context(tracking(accelerator, run, setup.config, callers_trackers))
         backbone.share_out(setup.data, np.r_[setup.selection.evaluation, setup.selection.pool])
-        result = on_main(lambda: fit_frozen(run, setup, backbone, _describe(setup, engines), started))
+        result = on_main(lambda: fit_frozen(run, setup, backbone, _describe(setup, engine), started))
         if rank() == 0:
             track({key: value for key, value in result.items() if isinstance(value, float)}, 0)
         return result
 
 
 def _describe(
-    setup: Setup, engines: Engines, step: TrainStep | None = None, step_fallbacks: Sequence[str] = ()
+    setup: Setup, engine: EngineChoice, step: TrainStep | None = None, step_fallbacks: Sequence[str] = ()
 ) -> Record:
     return {
         "method": method_shown(setup.config),
         "split": setup.selection.split,
         "labels": len(setup.selection.labeled),
         "pool": len(setup.selection.pool),
-        "engine": engines.choice.name,
+        "engine": engine.name,
         "hardware": describe(setup.machine.device),
         "precision": setup.machine.precision,
         "ranks": world_size(),
         "compiled": bool(step and step.compiles),
         "cuda_graph": bool(step and step.replays),
-        "fallbacks": [*engines.fallbacks, *step_fallbacks],
+        "fallbacks": [*engine.fallbacks, *step_fallbacks],
     }
 
 
-def _announce(setup: Setup, engines: Engines, length: str, step: TrainStep | None = None) -> None:
+def _announce(setup: Setup, engine: EngineChoice, length: str, step: TrainStep | None = None) -> None:
     settings, selection, machine = setup.settings, setup.selection, setup.machine
     labels = f"the guesses of {settings.teacher}" if settings.teacher else f"{len(selection.labeled):,} labels"
     say(
@@ -146,7 +146,7 @@ def _announce(setup: Setup, engines: Engines, length: str, step: TrainStep | Non
     extras = {"compiled": step and step.compiles, "CUDA graph": step and step.replays}
     extras[f"{world_size()} ranks"] = world_size() > 1
     device = f"device {machine.device} ({describe(machine.device)})"
-    facts = [f"Engine {engines.choice.name}", device, f"precision {machine.precision}"]
+    facts = [f"Engine {engine.name}", device, f"precision {machine.precision}"]
     say(", ".join(facts + [extra for extra, applies in extras.items() if applies]) + ".")
     if (
         len(selection.labeled) == len(selection.pool)

@@ -10,12 +10,12 @@ from accelerate import Accelerator
 
 from fastssl.batch import Stage, Views
 from fastssl.distributed import my_share, on_main
+from fastssl.pipelines.engines import EngineChoice
 from fastssl.pipelines.loader import PHASES, Loader
 from fastssl.pipelines.renderer import Renderer, scoring_batch_size
 from fastssl.runtime.console import say
 from fastssl.runtime.hardware import synchronize
 from fastssl.tools.assembly.build import build_loader, build_step
-from fastssl.tools.assembly.engines import Engines
 from fastssl.tools.assembly.setup import Setup
 from fastssl.training.scoring import likeliest
 from fastssl.training.selfcheck import CheckedStep
@@ -25,14 +25,14 @@ TIMING_SHARE, TIMING_SECONDS = 0.01, (1, 30)  # of the budget, within these limi
 SCORING_SHARE, MOST_SCORINGS = 0.04, 20
 
 
-def spend_budget(setup: Setup, accelerator: Accelerator, engines: Engines, spent: float = 0) -> Setup:
+def spend_budget(setup: Setup, accelerator: Accelerator, engine: EngineChoice, spent: float = 0) -> Setup:
     """The setup with its steps fixed, from a trial of each shape that the run will have. All ranks must call this.
 
     The seconds that are `spent` already come off a budget of minutes, up to half of it.
     """
     settings = setup.settings
     trial = _with(setup, steps=TRIAL_STEPS)
-    loader, step = build_loader(trial, engines.choice), CheckedStep(build_step(trial, accelerator))
+    loader, step = build_loader(trial, engine), CheckedStep(build_step(trial, accelerator))
     middles = [(2 * phase + 1) * TRIAL_STEPS // (2 * PHASES) for phase in range(PHASES)]
     starts = middles if loader.shape_at(middles[0]) != loader.shape_at(middles[-1]) else middles[-1:]
 
@@ -53,7 +53,7 @@ def spend_budget(setup: Setup, accelerator: Accelerator, engines: Engines, spent
     budget = max(60 * settings.minutes - on_main(lambda: spent), 30 * settings.minutes)
     window = min(max(TIMING_SHARE * budget, TIMING_SECONDS[0]), TIMING_SECONDS[1]) / len(starts)
     a_step = mean(_seconds_a_step(setup, loader, take, start, window) for start in starts)
-    a_scoring = _seconds_a_scoring(trial, engines, step)
+    a_scoring = _seconds_a_scoring(trial, engine, step)
     if settings.eval_every:
         return _with(setup, steps=max(1, int((budget - a_scoring) / (a_step + a_scoring / settings.eval_every))))
     scorings = min(MOST_SCORINGS, max(1, int(SCORING_SHARE * budget / a_scoring))) if a_scoring else 1
@@ -70,12 +70,12 @@ def _seconds_a_step(setup: Setup, loader: Loader, take: Callable[[int, int], Non
     return _timed(setup, lambda: take(start, count)) / count
 
 
-def _seconds_a_scoring(setup: Setup, engines: Engines, step: CheckedStep) -> float:
+def _seconds_a_scoring(setup: Setup, engine: EngineChoice, step: CheckedStep) -> float:
     if not setup.selection.split:
         return 0
     ids, device = my_share(setup.selection.evaluation), setup.machine.device
     sample = ids[: 2 * scoring_batch_size(setup.settings.image_size, device)]
-    renderer = Renderer(setup.data, engines.choice.make(setup.settings.policy()), device, keep=sample)
+    renderer = Renderer(setup.data, engine.make(setup.settings.policy()), device, keep=sample)
     network = step.step.averaged_network()
 
     def score_sample() -> None:

@@ -8,18 +8,19 @@ from fastssl.errors import UserError
 from fastssl.features.head import Head
 from fastssl.methods import Task
 from fastssl.networks.factory import survey
+from fastssl.networks.student import tracking_norms
 from fastssl.pipelines.engines import EngineChoice
 from fastssl.pipelines.loader import Loader, Share, build_ctaugment, reduced_size
 from fastssl.recipes import method_config
 from fastssl.settings import Sides
-from fastssl.tools.assembly.engines import Engines, choose_engines
+from fastssl.tools.assembly.engines import checked_engine
 from fastssl.tools.assembly.setup import Setup
 from fastssl.tools.assembly.start import build_network, start_network
 from fastssl.training.step import TrainStep
 
 
-def build_engines(setup: Setup) -> Engines:
-    return choose_engines(setup.config.engine, setup.settings.policy(), setup.machine.device)
+def build_engine(setup: Setup) -> EngineChoice:
+    return checked_engine(setup.config.engine, setup.settings.policy(), setup.machine.device)
 
 
 def build_loader(setup: Setup, engine: EngineChoice) -> Loader:
@@ -40,6 +41,9 @@ def build_step(
             survey(network, setup.blueprint._replace(image_size=first))
         except UserError as error:
             raise UserError(f"{settings.model} cannot start at {first}. Set image_start=1.") from error
+    if settings.freeze_batchnorm and settings.starts_trained:
+        for norm in tracking_norms(network):
+            norm.eval()
     task = Task(
         classes=len(setup.data.classes),
         features=found.features,

@@ -1,7 +1,5 @@
 """Which engine makes a run's views."""
 
-from typing import NamedTuple
-
 import torch
 
 from fastssl.pipelines.engines import EngineChoice, EngineName, choose_engine
@@ -10,20 +8,15 @@ from fastssl.pipelines.selfcheck import trusted_engine
 from fastssl.runtime.console import say
 
 
-class Engines(NamedTuple):
-    choice: EngineChoice
-    fallbacks: list[str]
-
-
-def choose_engines(name: EngineName, policy: Policy, device: torch.device) -> Engines:
+def checked_engine(name: EngineName, policy: Policy, device: torch.device) -> EngineChoice:
     """The tests hold both engines to Pillow on a CPU. On any other device they are checked here."""
     chosen = choose_engine(name, policy, device)
     if not needs_check(device):
-        return Engines(chosen, [])
+        return chosen
     trusted, fallbacks = trusted_engine(chosen, policy)
     for fallback in fallbacks:
         say(fallback, any_rank=True)
-    return Engines(trusted, fallbacks)
+    return trusted._replace(fallbacks=tuple(fallbacks))
 
 
 def needs_check(device: torch.device) -> bool:

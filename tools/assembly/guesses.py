@@ -26,7 +26,7 @@ from fastssl.runs.metrics import Record
 from fastssl.tools.assembly.backbone import Backbone
 from fastssl.tools.assembly.model import Model
 from fastssl.tools.assembly.setup import Setup
-from fastssl.tools.assembly.start import start_network
+from fastssl.tools.assembly.start import build_network, start_network
 from fastssl.tools.labeling.sheet import declined_in
 
 RECRUITED = 0.5  # the surer share of each class's guesses, which join the labels
@@ -68,6 +68,7 @@ def first_guesses(setup: Setup, engine: EngineChoice) -> tuple[Guesses | None, H
     """For a new training run, with the head that it starts from. All ranks call this, and get the same."""
     settings = setup.settings
     if settings.teacher:
+        _refuse_an_odd_head(setup)
         teacher = Model(Run(settings.teacher), None, None, setup.machine.device)
         teacher.backbone.share_out(setup.data, setup.selection.pool)
         guesses = on_main(lambda: _taught(setup, teacher))
@@ -82,6 +83,12 @@ def first_guesses(setup: Setup, engine: EngineChoice) -> tuple[Guesses | None, H
         return as_guesses(setup, quick), Head(quick.head.weight.cpu(), quick.head.bias.cpu())
 
     return on_main(propagated)
+
+
+@torch.no_grad()
+def _refuse_an_odd_head(setup: Setup) -> None:
+    """Now, and not when the trained student is calibrated."""
+    Tapped(build_network(setup).eval(), len(setup.data.classes))(torch.zeros(2, 3, *setup.blueprint.sides))
 
 
 def _taught(setup: Setup, teacher: Model) -> Guesses:

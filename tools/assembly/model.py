@@ -29,7 +29,7 @@ from fastssl.runtime.files import PathLike
 from fastssl.runtime.hardware import choose_precision, to_device
 from fastssl.runtime.urls import shown
 from fastssl.tools.assembly.backbone import Backbone
-from fastssl.tools.assembly.engines import choose_engines
+from fastssl.tools.assembly.engines import checked_engine
 
 
 class Model:
@@ -50,7 +50,7 @@ class Model:
             raise UserError(f"The weights in {run.folder} do not fit the network: {first_line(error)}") from error
         # The run's own engine where it is to be had, so that scores repeat exactly.
         engine = engine or ("auto" if config.engine == "dali" and why_no_dali(device) else config.engine)
-        self.engine = choose_engines(engine, self.settings.policy(), device).choice.make(self.settings.policy())
+        self.engine = checked_engine(engine, self.settings.policy(), device).make(self.settings.policy())
         # Features are embedded as the run's were. On the other paths all is in float32.
         precision = choose_precision("fp32" if config.precision == "fp32" else "auto", device)
         self.backbone = Backbone(network, self.blueprint, self.engine, device, precision, self.conversion.scale)

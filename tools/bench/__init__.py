@@ -28,7 +28,7 @@ from fastssl.runtime.hardware import describe, host_threads
 from fastssl.runtime.urls import is_url, shown
 from fastssl.settings import Sides
 from fastssl.tools.api.pack import pack
-from fastssl.tools.assembly.build import build_engines
+from fastssl.tools.assembly.build import build_engine
 from fastssl.tools.assembly.setup import set_up
 from fastssl.tools.bench import reading
 from fastssl.tools.bench.summary import draw, verdict
@@ -71,7 +71,7 @@ def bench(
         "method": config.method["name"],
         "data": config.data if data else "generated",
         "short_side": int(np.median(setup.data.sizes(setup.selection.pool[:10_000]).min(axis=1))),
-        "engine": build_engines(setup).choice.name,
+        "engine": build_engine(setup).name,
         "device": setup.machine.device.type,
         "hardware": describe(setup.machine.device),
         "precision": setup.machine.precision,

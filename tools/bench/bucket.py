@@ -2,11 +2,12 @@
 
 python -m fastssl.tools.bench.bucket PACKED FOLDER [MILLION]
 
-It needs Linux, curl, litdata, and `minio` on the PATH (conda-forge has it as minio-server). It starts that on loopback,
-with dummy keys and its data in FOLDER, behind a proxy that delays each request. MILLION is a packed set of many small
-images, such as `bench.scale` makes, to time the first step on.
+It needs Linux, curl, litdata, s3fs, and `minio` on the PATH (conda-forge has it as minio-server). It starts that on
+loopback, with dummy keys and its data in FOLDER, behind a proxy that delays each request. MILLION is a packed set of
+many small images, such as `bench.scale` makes, to time the first step on.
 """
 
+import math
 import os
 import socket
 import subprocess
@@ -14,19 +15,22 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fastssl.pipelines.store.bucket import Remote
 from fastssl.pipelines.store.format import MANIFEST
 from fastssl.pipelines.store.shards import PackedData
+from fastssl.pipelines.store.store import RANGES_AT_ONCE, RemoteShard
 from fastssl.pipelines.store.upload import upload
 from fastssl.tools.bench import bench
 from fastssl.tools.bench.reading import TITLES
 from fastssl.tools.bench.summary import as_text
 
 DELAY, SECONDS = 0.03, 20
+SLOW_LINK = 2.5e9 / 8  # bytes a second, at which the cores are not the limit
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": "dummy-secret", "AWS_REGION": "us-east-1"}
 REQUEST_STARTS = (b"GET ", b"HEAD ", b"PUT ", b"POST ")
 
@@ -48,9 +52,16 @@ def minio(folder: Path) -> Iterator[int]:
             server.terminate()
 
 
-def delaying_proxy(port: int) -> int:
-    """Returns its own port."""
-    listener = socket.create_server(("127.0.0.1", 0), backlog=256)
+def delaying_proxy(port: int, bytes_a_second: float = math.inf) -> str:
+    """Returns its own address."""
+    listener, link, free_at = socket.create_server(("127.0.0.1", 0), backlog=256), threading.Lock(), 0.0
+
+    def wait_for_link(size: int) -> None:
+        nonlocal free_at
+        with link:
+            until = free_at = max(free_at, time.monotonic()) + size / bytes_a_second
+        if (seconds := until - time.monotonic()) > 0:
+            time.sleep(seconds)
 
     def requests(client: socket.socket, server: socket.socket) -> None:
         with suppress(OSError):
@@ -68,6 +79,7 @@ def delaying_proxy(port: int) -> int:
         fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, 2**20)
         with suppress(OSError):
             while waiting := os.splice(server.fileno(), into, 2**20):
+                wait_for_link(waiting)
                 while waiting:
                     waiting -= os.splice(out, client.fileno(), waiting)
         os.close(out)
@@ -83,7 +95,7 @@ def delaying_proxy(port: int) -> int:
                 threading.Thread(target=pump, args=ends, daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
-    return listener.getsockname()[1]
+    return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
 def copy_for_litdata(packed: Path, out: Remote) -> None:
@@ -99,6 +111,27 @@ def copy_for_litdata(packed: Path, out: Remote) -> None:
         writer.merge()
         for file in sorted(Path(scratch).iterdir()):
             (out / file.name).write(file)
+
+
+def compare_clients(url: str, count: int = 3000) -> None:
+    """On scattered images, each by its own ranged request."""
+    import s3fs
+
+    data, files = PackedData(Remote.at(url)), s3fs.S3FileSystem(config_kwargs={"max_pool_connections": RANGES_AT_ONCE})
+    rows = data.index[:: max(1, len(data.index) // count)][["shard", "offset", "size"]].tolist()
+    requests = [(data.shards[shard], range(offset, offset + size)) for shard, offset, size in rows]
+    clients: dict[str, Callable[[RemoteShard, range], object]] = {
+        "obstore": lambda shard, span: shard.source.read(span),
+        "fsspec": lambda shard, span: files.cat_file(str(shard), span.start, span.stop),
+    }
+    for name, read in clients.items():
+        with ThreadPoolExecutor(RANGES_AT_ONCE) as pool:
+            start, used = time.perf_counter(), time.process_time()
+            list(pool.map(read, *zip(*requests)))
+        seconds, used = time.perf_counter() - start, time.process_time() - used
+        print(
+            f"{name}: {len(rows) / seconds:,.0f} ranges/s, {1e3 * used / len(rows):.2f} CPU ms each, with the proxy's"
+        )
 
 
 def first_step(url: str) -> float:
@@ -125,13 +158,17 @@ def main(packed: Path, folder: Path, million: Path | None = None) -> None:
 
         # Or the first part would wait for the server's disk.
         bench("imagenet", f"{root}/packed", parts=["download"], seconds=SECONDS)
-        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{delaying_proxy(port)}"
+        os.environ["AWS_ENDPOINT_URL"] = delaying_proxy(port)
         parts = list(TITLES)
         print(as_text(bench("imagenet", f"{root}/packed", parts=parts, seconds=SECONDS, litdata=f"{root}/litdata")))
         local = bench("imagenet", packed, parts=["warm"], seconds=SECONDS, shuffle_window=8)["parts"]["warm"]
         print(f"From the local disk: {local['images_per_second']:,.0f} images/s")
+        compare_clients(f"{root}/packed")
         if million:
             print(f"A run of one step on {million.name} images: {first_step(f'{root}/million'):.1f} s")
+        os.environ["AWS_ENDPOINT_URL"] = delaying_proxy(port, SLOW_LINK)
+        print(f"At {8 * SLOW_LINK / 1e9:g} Gbit/s:")
+        print(as_text(bench("imagenet", f"{root}/packed", parts=["cold", "download"], seconds=SECONDS)))
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ from fastssl.pipelines.selection import select
 from fastssl.runtime.allocator import tune_process
 from fastssl.settings import parse_settings
 from fastssl.tools.assembly.backbone import Backbone
-from fastssl.tools.assembly.build import build_engines
+from fastssl.tools.assembly.build import build_engine
 from fastssl.tools.assembly.guesses import build_backbone
 from fastssl.tools.assembly.setup import Setup, set_up
 
@@ -63,7 +63,7 @@ class Embedded(NamedTuple):
 
 def opened(data: str, settings: dict[str, Any]) -> tuple[Setup, Backbone]:
     setup = set_up("quick", data, settings)
-    return setup, build_backbone(setup, build_engines(setup).choice)
+    return setup, build_backbone(setup, build_engine(setup))
 
 
 def embedded(data: str, settings: dict[str, Any]) -> Embedded:

@@ -18,7 +18,7 @@ from fastssl.pipelines.prefetch import prefetched
 from fastssl.pipelines.store.blocks import download
 from fastssl.pipelines.store.bucket import CLOUDS
 from fastssl.pipelines.store.store import SHARDS_AT_ONCE, RemoteShard
-from fastssl.tools.assembly.build import build_engines, build_loader
+from fastssl.tools.assembly.build import build_engine, build_loader
 from fastssl.tools.assembly.setup import Setup
 
 Counts = Iterator[int]  # of the images in each batch of one pass
@@ -62,7 +62,7 @@ def _timed(counts: Counts, wanted: float, seconds: float) -> tuple[int, float]:
 
 def _ours(setup: Setup) -> Counts:
     """With the checksums, and the plans for a weak and a strong view."""
-    loader = build_loader(setup, build_engines(setup).choice)
+    loader = build_loader(setup, build_engine(setup))
     with closing(loader.chunks(0, Stage(loader.steps, Views((), ("weak", "strong"))))) as chunks:
         for chunk in chunks:
             yield len(chunk.unlabeled.places)

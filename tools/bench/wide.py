@@ -22,7 +22,7 @@ from fastssl.methods import METHODS
 from fastssl.pipelines.synthetic import encode, picture
 from fastssl.runtime.console import table
 from fastssl.tools.api.inspect import inspect
-from fastssl.tools.assembly.build import build_engines, build_loader, build_step
+from fastssl.tools.assembly.build import build_engine, build_loader, build_step
 from fastssl.tools.assembly.setup import set_up
 from fastssl.training.accelerator import own_accelerator
 
@@ -73,7 +73,7 @@ def timings(size: int) -> dict[str, str]:
         setup = set_up("tiny", "data", settings | {"method": method, "batch_size": 4, "unlabeled_ratio": 4})
         with own_accelerator(setup.machine) as accelerator:
             step = build_step(setup, accelerator)
-            (batch,) = build_loader(setup, build_engines(setup).choice)(100, Stage(101, step.method.views))
+            (batch,) = build_loader(setup, build_engine(setup))(100, Stage(101, step.method.views))
             fastest = min(seconds(partial(step, 100, *batch)) for _ in range(3))
         found[f"{method} (ms a step)"] = f"{1000 * fastest:.0f}"
     return found

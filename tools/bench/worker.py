@@ -18,7 +18,7 @@ from fastssl.runtime.files import write_json
 from fastssl.runtime.hardware import AUTOCAST, Machine, synchronize
 from fastssl.runtime.imports import import_users
 from fastssl.runtime.process import as_guest, own_compile_cache
-from fastssl.tools.assembly.build import build_engines, build_loader, build_step
+from fastssl.tools.assembly.build import build_engine, build_loader, build_step
 from fastssl.tools.assembly.setup import Setup, set_up
 from fastssl.tools.bench import baselines, reading
 from fastssl.tools.bench.method_costs import method_costs
@@ -72,7 +72,7 @@ def _time_ours(setup: Setup, step: TrainStep, part: str, seconds: float, trace: 
 
 def _filled(setup: Setup) -> Loader:
     """A loader as it is after its first pass, when a cache of decoded images has them all."""
-    loader, pool = build_loader(setup, build_engines(setup).choice), setup.selection.pool
+    loader, pool = build_loader(setup, build_engine(setup)), setup.selection.pool
     renderer = loader.renderer(loader.shape_at(loader.steps // 2)[0])
     if renderer.cache and len(pool) <= MOST_TO_FILL:
         for _ in renderer.plain_views(pool, "Decoding"):
