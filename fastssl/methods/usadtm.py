@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from fastssl.batch import Batch, Loss, Stage, Views
+from fastssl.batch import Batch, Loss, Output, Stage, Views
 from fastssl.distributed import all_mean
 from fastssl.methods.bank import MemoryBank
-from fastssl.methods.base import Task, masked_cross_entropy
+from fastssl.methods.base import Task, masked_cross_entropy, ramp
 from fastssl.methods.gates import GateConfig
 from fastssl.methods.information import mutual_information
-from fastssl.methods.pacing import is_short, start_step, step_at
+from fastssl.methods.pacing import is_short, ramp_share, start_step, step_at
 from fastssl.methods.templates import SIMILARITY, QueueConfig, Templates
 from fastssl.methods.thresholded import Gated
 from fastssl.networks import Student, Teacher
@@ -41,6 +41,7 @@ class USADTM(Gated):
         # T-MI is what keeps the classes even while the matches are still poor, as they are throughout a short run.
         alpha = 1 if is_short(task) else 0.1
         self.tmi_weight = alpha if self.config.tmi_weight is None else self.config.tmi_weight
+        self.tmi_ramp = ramp_share(task, None, published=0) if self.config.tmi_weight is None else 0
         self.matching_start = start_step(task, self.config.matching_start, published=2048, latest=0.15)
         self.bank_start = start_step(task, self.config.bank_start, published=21_504, latest=0.7)
         self.views = Views(
@@ -56,33 +57,45 @@ class USADTM(Gated):
 
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         config, statistics = self.config, {}
-        # One pass, so that BatchNorm treats templates and queries alike.
-        outputs = student.together(*batch.labeled, *batch.unlabeled)
-        weak_labeled, labeled = outputs[0], outputs[len(batch.labeled) - 1]
-        weak, strong, *plain = outputs[len(batch.labeled) :]  # a stage without T-MI asks for no plain view
+        on_labeled, (weak, strong, *plain) = self.passes(batch, student)  # a stage without T-MI has no plain view
+        weak_labeled, labeled = on_labeled[0], on_labeled[-1]
         information = progress.new_zeros(())
         if plain:
             information = statistics["tmi"] = mutual_information([plain[0].logits, weak.logits, strong.logits])
 
         self.templates.push(weak_labeled.features, batch.labels)
         similarities, matched = self.templates(weak.features)
-        pseudo_labels = similarities.argmax(dim=1)
+        pseudo_labels, probs = similarities.argmax(dim=1), weak.logits.detach().softmax(dim=1)
         mask = self.gate(similarities, batch.ids) * matched * (step_at(self.task, progress) >= self.matching_start)
         accepted_share = all_mean(mask.mean()).clamp(min=1 / self.task.unlabeled_batch)
-        matching = masked_cross_entropy(strong.logits, pseudo_labels, mask) / accepted_share
+        trust = mask
+        weight: Tensor | float = 1 if config.weight is None else config.weight
+        if config.weight is None and is_short(self.task):
+            # Young features match most rows, and the classifier knows better which of them are right.
+            trust = mask * probs.gather(1, pseudo_labels[:, None])[:, 0] ** 2
+            weight = accepted_share  # which makes the divisor FixMatch's, or the few first matches would count too much
+        matching = masked_cross_entropy(strong.logits, pseudo_labels, trust) / accepted_share
         statistics |= {"matching_loss": matching, "matched_share": matched.float().mean()}
 
         recruited = None
         if self.bank is not None:
             recruited = self.bank.recruited[batch.ids]
-            confidence, predicted = weak.logits.detach().softmax(dim=1).max(dim=1)
+            confidence, predicted = probs.max(dim=1)
             self.bank.note(batch.ids, predicted, confidence * mask * (predicted == pseudo_labels))
-        # Unset in a short run, the weight makes the divisor FixMatch's, or the few first matches would count too much.
-        usual_weight = accepted_share if is_short(self.task) else 1
-        weight = usual_weight if config.weight is None else config.weight
-        unlabeled = weight * matching - self.tmi_weight * information
+        alpha = self.tmi_weight * ramp(progress, self.tmi_ramp)
+        unlabeled = weight * matching - alpha * information
         supervised = F.cross_entropy(labeled.logits, batch.labels)
         return Loss(supervised, unlabeled, pseudo_labels, mask, statistics, recruited)
+
+    def passes(self, batch: Batch, student: Student) -> tuple[list[Output], list[Output]]:
+        """For the labeled and the unlabeled views. BatchNorm must treat templates and queries alike."""
+        count, (weak, strong, *plain) = len(batch.labeled), batch.unlabeled
+        if is_short(self.task):  # too short to learn to live with the strong view's statistics
+            outputs = student.together(*batch.labeled, weak, *plain)
+            outputs.insert(count + 1, student(strong, update_stats=False))
+        else:
+            outputs = student.together(*batch.labeled, *batch.unlabeled)
+        return outputs[:count], outputs[count:]
 
     def stage(self, step: int) -> Stage:
         steps, views, recruits = self.task.steps, self.views, None

@@ -23,8 +23,8 @@ def packed_linear(weight: Tensor, bias: Tensor | None, then_gelu: bool) -> Calla
     Only torch.compile reaches these kernels in public, and it takes longer than embedding most folders.
     """
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach())
-    activation = ("gelu", [], "none") if then_gelu else ("none", [], "")
-    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), packed, bias, *activation)
+    name, form = ("gelu", "none") if then_gelu else ("none", "")
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), packed, bias, name, [], form)
 
 
 def move_towards(averages: list[Tensor], values: list[Tensor], share: Tensor) -> None:

@@ -289,7 +289,9 @@ def test_usadtm(settings):
 def test_usadtm_in_a_short_run():
     case = Case("usadtm", steps=100, threshold=0.6, matching_start=0)
     labels = match(case, 0.6)
-    case.check(((labels >= 0) * entropy(np.eye(C)[labels], case.p(case.u[1]))).mean() - triplet(*map(case.p, case.u)))
+    trust, alpha = (labels >= 0) * case.p(case.u[0])[np.arange(U), labels] ** 2, PROGRESS * 100 / 2000
+    matching = (trust * entropy(np.eye(C)[labels], case.p(case.u[1]))).mean()
+    case.check(matching - alpha * triplet(*map(case.p, case.u)))
 
 
 @pytest.mark.parametrize(("name", "tau"), [("fixmatch", 0.6), ("flexmatch", 0)])
