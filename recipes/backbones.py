@@ -3,26 +3,26 @@
 import hashlib
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import timm
 import torch
 
 from fastssl.errors import UserError
-from fastssl.networks import Student
 from fastssl.networks.dinov2 import BASE, PATCH, SMALL
 from fastssl.networks.inference import for_inference
 from fastssl.recipes.config import Config
 from fastssl.runtime.console import duration, say
 from fastssl.runtime.files import cache_folder, read_json, write_json
-from fastssl.runtime.hardware import Machine, launched_ranks
+from fastssl.runtime.hardware import AUTOCAST, Machine, launched_ranks
 from fastssl.settings import ImageSize, Sides
 
 WIDTHS, DEPTH = {SMALL: 384, BASE: 768}, 12
 MINUTES = 2  # where none are given
-EMBEDDING_SHARE, OTHER_SECONDS = 0.95, 15  # of a budget; starting, packing and fitting take the rest
+OTHER_SECONDS = 10  # of a budget, for starting, packing and fitting
+EFFICIENCY = {SMALL: 0.93, BASE: 1.1}  # of the whole job, against the small blocks of the trial
 CORE_PETAFLOPS_A_MINUTE, GPU_PETAFLOPS_A_MINUTE = 0.018, 5
-TRIAL_BATCH, TRIALS = 8, 6
+TRIAL_BATCH, TRIALS = 8, 12
 
 
 class Rung(NamedTuple):
@@ -79,9 +79,9 @@ def _candidates(config: Config) -> list[Rung]:
 
 def _best(rungs: list[Rung], images: int, minutes: float, rate: float) -> Rung:
     def seconds(rung: Rung) -> float:
-        return 60 * images * rung.flops() / (1e15 * rate)
+        return 60 * images * rung.flops() / (1e15 * rate * EFFICIENCY[rung.model])
 
-    fitting = [rung for rung in rungs if seconds(rung) <= EMBEDDING_SHARE * 60 * minutes - OTHER_SECONDS]
+    fitting = [rung for rung in rungs if seconds(rung) <= 60 * minutes - OTHER_SECONDS]
     if not fitting and seconds(rungs[0]) > 60 * minutes:
         say(f"Even the quickest backbone needs about {duration(seconds(rungs[0]))} for {images:,} images.")
     return fitting[-1] if fitting else rungs[0]
@@ -92,11 +92,11 @@ def _timed_rate(machine: Machine) -> float:
     """Of two whole blocks with random weights, at their fastest."""
     rung, seconds = Rung(SMALL, 168), []
     with torch.random.fork_rng(devices=[]):
-        network = timm.create_model(rung.model, img_size=rung.image_size, depth=2, global_pool="avg").eval()
-        images = torch.randn(TRIAL_BATCH, 3, *Sides.of(rung.image_size))
-    student = for_inference(Student(network, machine.precision), machine.device, machine.precision)
+        network: Any = timm.create_model(rung.model, img_size=rung.image_size, depth=2, global_pool="avg").eval()
+        tokens = torch.randn(TRIAL_BATCH, *network.pos_embed.shape[1:], dtype=AUTOCAST.get(machine.precision))
+    blocks = for_inference(network, machine.device, machine.precision).blocks
     for _ in range(TRIALS):
         start = time.perf_counter()
-        student(images)
+        blocks(tokens)
         seconds.append(time.perf_counter() - start)
     return 60 * TRIAL_BATCH * rung.flops(depth=2) / (1e15 * min(seconds))
