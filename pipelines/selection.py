@@ -10,7 +10,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from fastssl.errors import UserError, first_few, unknown
 from fastssl.pipelines.sources.finder import Finder
-from fastssl.pipelines.store.shards import EVALUATION_SPLITS, NO_LABEL, PackedData
+from fastssl.pipelines.store.format import EVALUATION_SPLITS, NO_LABEL
+from fastssl.pipelines.store.shards import PackedData
 from fastssl.runtime.files import read_text
 from fastssl.settings import Settings
 

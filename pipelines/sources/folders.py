@@ -11,7 +11,7 @@ from fastssl.pipelines.sources.labels import Labeling, classes_of, label_in_reco
 from fastssl.pipelines.sources.layout import Folder, Layout, UnclearLayout, folder_of
 from fastssl.pipelines.sources.listing import Files, images_among
 from fastssl.pipelines.sources.source import Reject, Source
-from fastssl.pipelines.store.shards import EVALUATION_SPLITS
+from fastssl.pipelines.store.format import EVALUATION_SPLITS
 from fastssl.runtime.files import read_text
 
 # Label files that are read without being asked for, and their label column if it has no name.

@@ -9,7 +9,7 @@ from pathlib import Path
 from fastssl.errors import UserError, first_few
 from fastssl.pipelines.sources.labels import tidy
 from fastssl.pipelines.sources.names import POOL_NAMES, SPLIT_NAMES, plain, split_mentioned, split_named, words
-from fastssl.pipelines.store.shards import EVALUATION_SPLITS
+from fastssl.pipelines.store.format import EVALUATION_SPLITS
 
 Folder = tuple[str, ...]  # the names that lead to it from the root
 CONTAINERS = {"images", "imgs", "img", "jpegimages", "data", "dataset", "files", "labeled", "labelled"}

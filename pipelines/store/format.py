@@ -33,12 +33,12 @@ def is_packed(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and ((folder / INDEX).exists() or (folder / PATHS).exists())
 
 
-def digest_of(file: bytes) -> int:
+def file_digest(file: bytes) -> int:
     return int.from_bytes(hashlib.sha256(file).digest()[:8], "little")
 
 
 def rows_for(file: bytes, image: Stored, offset: int, label: int) -> tuple[tuple, tuple]:
     """A ROW and a CONTENT_ROW, for an image that was made from this file."""
     row = (0, offset, len(image.data), zlib.crc32(image.data), label, image.width, image.height)
-    digest = digest_of(file)
+    digest = file_digest(file)
     return row, (digest, digest, np.frombuffer(image.signature, np.uint8))

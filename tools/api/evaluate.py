@@ -15,8 +15,9 @@ from fastssl.pipelines.engines import EngineName
 from fastssl.pipelines.renderer import Renderer
 from fastssl.pipelines.sources.datasets import Datasets
 from fastssl.pipelines.sources.labels import NO_LABELING, Labeling
+from fastssl.pipelines.store.format import EVALUATION_SPLITS, is_packed
 from fastssl.pipelines.store.groups import copies_between
-from fastssl.pipelines.store.shards import EVALUATION_SPLITS, PackedData, is_packed
+from fastssl.pipelines.store.shards import PackedData
 from fastssl.runs.folder import Images
 from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike

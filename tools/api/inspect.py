@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw, PngImagePlugin
 from fastssl.errors import UserError
 from fastssl.pipelines.images import OUR_MARK
 from fastssl.pipelines.sources.labels import Labeling
+from fastssl.pipelines.store.format import SPLITS
 from fastssl.pipelines.store.packing import NAMED_REJECTS, open_data
-from fastssl.pipelines.store.shards import SPLITS
 from fastssl.runtime.console import say, table
 from fastssl.runtime.files import PathLike, write_atomic
 from fastssl.runtime.urls import is_url, shown

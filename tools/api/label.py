@@ -15,7 +15,7 @@ from fastssl.features.coverage import herd, margins
 from fastssl.features.head import ROWS
 from fastssl.pipelines.selection import select
 from fastssl.pipelines.sources.labels import NONE_OF_THESE, Labeling
-from fastssl.pipelines.store.shards import EVALUATION_SPLITS, is_packed
+from fastssl.pipelines.store.format import EVALUATION_SPLITS, is_packed
 from fastssl.runtime.files import PathLike
 from fastssl.runtime.urls import is_url, shown
 from fastssl.tools.assembly.build import build_engine

@@ -23,8 +23,8 @@ from fastssl.pipelines.sources.folders import place_images
 from fastssl.pipelines.sources.labels import Labeling, tidy
 from fastssl.pipelines.sources.listing import images_among, list_files
 from fastssl.pipelines.sources.source import Source
-from fastssl.pipelines.store.format import digest_of
-from fastssl.pipelines.store.shards import PackedData, is_packed
+from fastssl.pipelines.store.format import file_digest, is_packed
+from fastssl.pipelines.store.shards import PackedData
 from fastssl.runtime.console import Progress, say
 from fastssl.runtime.files import PathLike, write_atomic
 from fastssl.runtime.hardware import DeviceName, host_threads
@@ -166,7 +166,7 @@ def _score_loose(model: Model, images: list[Loose]) -> Iterator[Scored]:
         for one in group:
             try:
                 data = read_file(one.path) if one.image is None else from_memory(one.image)
-                usable.append((one, standardise(data, model.conversion), digest_of(data)))
+                usable.append((one, standardise(data, model.conversion), file_digest(data)))
             except BadImage as error:
                 if one.image is not None:  # the caller counts on a row for each
                     raise UserError(f"Input {one.path}: {error}.") from error

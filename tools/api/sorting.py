@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastssl.errors import UserError
-from fastssl.pipelines.store.shards import is_packed
+from fastssl.pipelines.store.format import is_packed
 from fastssl.runtime.files import writing
 
 # What a file system refuses or reads as a path, and the first letter of a hidden folder or of one of ours.

@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from fastssl.errors import UserError, unknown
 from fastssl.pipelines import synthetic
-from fastssl.pipelines.store.shards import is_packed
+from fastssl.pipelines.store.format import is_packed
 from fastssl.recipes import resolve
 from fastssl.recipes.config import Config
 from fastssl.recipes.files import dump

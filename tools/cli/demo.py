@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from fastssl.pipelines.store.shards import is_packed
+from fastssl.pipelines.store.format import is_packed
 from fastssl.runtime.console import table
 from fastssl.runtime.files import PathLike, cache_folder
 from fastssl.tools.api.pack import pack
