@@ -15,4 +15,4 @@ weight_decay: 0.1
 ema_decay: 0.98
 augment: {count: 2, probability: 0.5, whole: true}
 for_methods:
-  usadtm: {unlabeled_ratio: 2}  # it trains on three views
+  usadtm: {unlabeled_ratio: 4}  # it has three views

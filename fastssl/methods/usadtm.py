@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
@@ -57,8 +58,8 @@ class USADTM(Gated):
 
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         config, statistics = self.config, {}
-        on_labeled, (weak, strong, *plain) = self.passes(batch, student)  # a stage without T-MI has no plain view
-        weak_labeled, labeled = on_labeled[0], on_labeled[-1]
+        # A stage without T-MI asks for no plain view.
+        weak_labeled, labeled, weak, strong, *plain = self.passes(batch, student)
         information = progress.new_zeros(())
         if plain:
             information = statistics["tmi"] = mutual_information([plain[0].logits, weak.logits, strong.logits])
@@ -87,15 +88,15 @@ class USADTM(Gated):
         supervised = F.cross_entropy(labeled.logits, batch.labels)
         return Loss(supervised, unlabeled, pseudo_labels, mask, statistics, recruited)
 
-    def passes(self, batch: Batch, student: Student) -> tuple[list[Output], list[Output]]:
-        """For the labeled and the unlabeled views. BatchNorm must treat templates and queries alike."""
-        count, (weak, strong, *plain) = len(batch.labeled), batch.unlabeled
-        if is_short(self.task):  # too short to learn to live with the strong view's statistics
-            outputs = student.together(*batch.labeled, weak, *plain)
-            outputs.insert(count + 1, student(strong, update_stats=False))
-        else:
+    def passes(self, batch: Batch, student: Student) -> list[Output]:
+        """For the templates, the labeled loss and each unlabeled view. Templates and queries share one BatchNorm."""
+        weak, strong, *plain = batch.unlabeled
+        if not is_short(self.task):
             outputs = student.together(*batch.labeled, *batch.unlabeled)
-        return outputs[:count], outputs[count:]
+            return [outputs[0], *outputs[len(batch.labeled) - 1 :]]
+        with torch.no_grad():  # a short run gains more from twice the images than from these views' gradients
+            templates, queries, *others = student.together(batch.labeled[0], weak, *plain)
+        return [templates, student(batch.labeled[-1]), queries, student(strong, update_stats=False), *others]
 
     def stage(self, step: int) -> Stage:
         steps, views, recruits = self.task.steps, self.views, None
