@@ -122,7 +122,7 @@ def compare_clients(url: str, count: int = 3000) -> None:
     requests = [(data.shards[shard], range(offset, offset + size)) for shard, offset, size in rows]
     clients: dict[str, Callable[[RemoteShard, range], object]] = {
         "obstore": lambda shard, span: shard.source.read(span),
-        "fsspec": lambda shard, span: files.cat_file(str(shard), span.start, span.stop),
+        "fsspec": lambda shard, span: files.cat_file(str(shard), start=span.start, end=span.stop),
     }
     for name, read in clients.items():
         with ThreadPoolExecutor(RANGES_AT_ONCE) as pool:
