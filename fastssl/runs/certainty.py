@@ -9,7 +9,7 @@ from fastssl.errors import first_few
 
 Z = NormalDist().inv_cdf(0.975)
 ESTIMATE_CAVEAT = (
-    "Chosen labels are no random sample: on CIFAR, this figure was 4 to 5 points too high for them. "
+    "Chosen labels are no random sample: on CIFAR, this figure was 4 points too high for them. "
     "For a sound one, label a sample from `fastssl label --random`, and give it to `fastssl eval --labels`."
 )
 
