@@ -13,6 +13,8 @@ from fastssl.methods.pacing import is_short, ramp_share
 from fastssl.networks import Student, Teacher
 from fastssl.settings import Share
 
+MIXMATCH_RAMP = 16_000  # steps, as in its paper; at full weight, a young network's guesses all fall into one class
+
 
 def sharpen(probs: Tensor, temperature: float) -> Tensor:
     return (probs.clamp(min=TINY).log() / temperature).softmax(dim=1)
@@ -57,7 +59,8 @@ class MixMatch(Method):
         rows = len(batch.labels)
         labeled = F.cross_entropy(student(images[:rows]).logits, targets[:rows])
         unlabeled = F.mse_loss(student(images[rows:], update_stats=False).logits.softmax(dim=1), targets[rows:])
-        weight = self.config.weight * ramp(progress, ramp_share(self.task, self.config.ramp))
+        share = ramp_share(self.task, self.config.ramp, shortest=MIXMATCH_RAMP)
+        weight = self.config.weight * ramp(progress, share)
         statistics = {"squared_difference": unlabeled}
         return Loss(labeled, weight * unlabeled, guess.argmax(dim=1), torch.ones_like(guess[:, 0]), statistics)
 

@@ -25,11 +25,11 @@ def start_step(task: Task, given: float | None, published: int, latest: float) -
     return round(min(published, latest * task.steps) if given is None else given * task.steps)
 
 
-def ramp_share(task: Task, given: float | None, published: float = 0.4) -> float:
+def ramp_share(task: Task, given: float | None, published: float = 0.4, shortest: int = SHORTEST_RAMP) -> float:
     """The `given` share of the run, or else the paper's. A very short run ends before its ramp does."""
     if given is not None:
         return given
-    return max(published, SHORTEST_RAMP / task.steps) if is_short(task) else published
+    return max(published, shortest / task.steps) if is_short(task) else published
 
 
 def step_at(task: Task, progress: Tensor) -> Tensor:

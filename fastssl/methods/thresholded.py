@@ -181,3 +181,9 @@ class SoftMatch(WeakToStrong):
 
     def make_gate(self) -> Gate:
         return TruncatedGaussian(self.task.classes, self.config.momentum, is_short(self.task))
+
+    def pseudo_label(self, batch: Batch, weak: Output, labeled: Output) -> tuple[Tensor, Tensor]:
+        pseudo_labels, weights = super().pseudo_label(batch, weak, labeled)
+        if is_short(self.task):  # half the rows get full weight however little the network knows
+            weights = weights * weak.logits.detach().softmax(dim=1).amax(dim=1)
+        return pseudo_labels, weights

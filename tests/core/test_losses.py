@@ -179,12 +179,13 @@ def test_vat():
     case.check(PROGRESS / 0.4 * (p * np.log(p / worst)).sum(1).mean() + 0.06 * entropy(p, p).mean())
 
 
-def test_mixmatch():
-    case = Case("mixmatch")
+@pytest.mark.parametrize(("steps", "ramp_steps"), [(PAPER_STEPS, 0.4 * PAPER_STEPS), (1500, 16_000)])
+def test_mixmatch(steps, ramp_steps):
+    case = Case("mixmatch", steps=steps)
     guess = unit_sum(((case.p(case.u[0]) + case.p(case.u[1])) / 2) ** 2)
     images, targets = mixed(np.vstack(case.x + case.u), np.vstack([np.eye(C)[case.y], guess, guess]), 0.5)
     p = case.p(images)
-    case.check(100 * PROGRESS / 0.4 * ((p - targets)[B:] ** 2).mean(), entropy(targets, p)[:B].mean())
+    case.check(100 * PROGRESS * steps / ramp_steps * ((p - targets)[B:] ** 2).mean(), entropy(targets, p)[:B].mean())
 
 
 def test_remixmatch():
@@ -210,12 +211,14 @@ def test_freematch():
     case.check((mask * entropy(hard(q), strong)).mean() + 0.1 * (unit_sum(p / h) * np.log(ratio + 1e-12)).sum())
 
 
-def test_softmatch():
-    case = Case("softmatch", momentum=0.1)
+@pytest.mark.parametrize("steps", [PAPER_STEPS, 1500])
+def test_softmatch(steps):
+    case = Case("softmatch", steps=steps, momentum=0.1)
     q = case.p(case.u[0])
     c = unit_sum(q / (0.1 / C + 0.9 * q.mean(0))).max(1)
     m, v = 0.1 / C + 0.9 * c.mean(), 0.1 + 0.9 * c.var(ddof=1)
-    case.check((np.exp(-(np.minimum(c - m, 0) ** 2) / (v / 2)) * entropy(hard(q), case.p(case.u[1]))).mean())
+    trust = 1 if steps == PAPER_STEPS else q.max(1)
+    case.check((trust * np.exp(-(np.minimum(c - m, 0) ** 2) / (v / 2)) * entropy(hard(q), case.p(case.u[1]))).mean())
 
 
 def test_adamatch():
