@@ -28,6 +28,7 @@ class Augment(Settings):
     count: Annotated[NonNegativeInt, Field(le=16)] = 3
     probability: Share = 1
     cutout: Share = 0.5
+    grey: Share = 0  # of the strong views
 
     @model_validator(mode="before")
     @classmethod
@@ -45,6 +46,11 @@ class Augment(Settings):
     @property
     def learns(self) -> bool:
         return self.policy == "ctaugment"
+
+    @property
+    def all_ops(self) -> tuple[str, ...]:
+        """Those that a plan may hold."""
+        return (*self.ops, "color") if self.grey else self.ops
 
     @property
     def all_ranges(self) -> dict[str, Range]:
@@ -151,7 +157,20 @@ class Policy:
         return plan
 
     def with_ops(self, plan: Plan, draws: np.ndarray, weights: np.ndarray | None = None) -> Plan:
-        """At uniform levels, or at those that CTAugment's `weights` favour."""
+        """A strong view's: at uniform levels, or at those that CTAugment's `weights` favour."""
+        plan = self.with_drawn_ops(plan, draws, weights)
+        if not self.augment.grey:
+            return plan
+        # One more op, `color` at a factor of 0.
+        greyed = _redrawn(draws[:, :1]) < self.augment.grey
+        return replace(
+            plan,
+            ops=np.hstack([plan.ops, greyed * OPS.index("color")]),
+            magnitudes=np.pad(plan.magnitudes, [(0, 0), (0, 1)]),
+            boxes=np.pad(plan.boxes, [(0, 0), (0, 1), (0, 0)]),
+        )
+
+    def with_drawn_ops(self, plan: Plan, draws: np.ndarray, weights: np.ndarray | None = None) -> Plan:
         ops, levels, places = self._draw_ops(draws)
         if weights is not None:
             levels = learned_levels(ops, levels, weights)
@@ -163,15 +182,14 @@ class Policy:
     def probe(self, sizes: np.ndarray, draws: np.ndarray) -> tuple[Plan, np.ndarray]:
         """The view that CTAugment learns from, which is a weak one with ops, and the (n, k) bins that it tries."""
         ops, levels, _ = self._draw_ops(draws)
-        return self.with_ops(self.plan("weak", sizes, draws), draws), bins_of(ops, levels)
+        return self.with_drawn_ops(self.plan("weak", sizes, draws), draws), bins_of(ops, levels)
 
     def _draw_ops(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each op, its level from 0 to 1, and a place in the view."""
         which, levels, chance = np.split(draws[:, 8:], 3, axis=1)
         choices, applies = np.array([OPS.index(op) for op in self.augment.ops]), chance < self.augment.probability
         ops = np.where(applies, choices[(which * len(choices)).astype(np.int64)], 0)
-        # The later digits of a draw are a new draw.
-        return ops, levels, np.stack([which, chance], axis=2) * 2**20 % 1
+        return ops, levels, _redrawn(np.stack([which, chance], axis=2))
 
     def _fitted(self, sizes: np.ndarray, place: np.ndarray, share: float) -> Crop:
         """Resize until a side fits and cut the view, with torchvision's and timm's rounding, so that exports match."""
@@ -206,3 +224,8 @@ class Policy:
         sides = shares[..., None] * self.extent
         start = np.maximum(0, centres * self.extent - sides / 2).astype(np.int64)
         return np.concatenate([start, np.minimum(self.extent, start + np.rint(sides).astype(np.int64))], axis=-1)
+
+
+def _redrawn(draws: np.ndarray) -> np.ndarray:
+    """The later digits of a draw are a new draw."""
+    return draws * 2**20 % 1

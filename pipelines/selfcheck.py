@@ -52,7 +52,7 @@ def largest_gap(engine: Engine) -> float:
     whole = replace(policy, augment=policy.augment.model_copy(update={"crop_share": 1, "count": 1, "probability": 1}))
     draws = np.full((count, whole.draws), 0.25)
     draws[:, -3] = (np.arange(count) + 0.5) / count  # which op
-    one_op_each = whole.with_ops(whole.plan("plain", np.tile(policy.extent, (count, 1))), draws)
+    one_op_each = whole.with_drawn_ops(whole.plan("plain", np.tile(policy.extent, (count, 1))), draws)
     return max(_gap(engine, files, [plain, weak, cropped_alone]), _gap(engine, crops, [one_op_each]))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastssl.batch import Batch, Loss, Output, Stage, Views
 from fastssl.networks import Network, Student, Teacher
-from fastssl.settings import Settings
+from fastssl.settings import Settings, Sides
 
 TINY = 1e-12
 PROJECTED = 128  # the width of a projection head
@@ -56,6 +56,10 @@ class Method(nn.Module):
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         """`teacher` is the EMA model, and `progress` a device scalar that runs from 0 to 1."""
         raise NotImplementedError
+
+    def smallest_sides(self, sides: Sides) -> Sides:
+        """Of what the network is shown, given views of these sides."""
+        return sides
 
     def stage(self, step: int) -> Stage:
         """What to ask of the loader from `step` on. Called at the start, on resuming, and whenever a stage ends."""

@@ -1,8 +1,11 @@
 """The method of the `sprint` recipe: the parts of ReMixMatch and Mean Teacher that pay in a short run."""
 
+from typing import Annotated
+
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
+from torchvision.transforms.v2.functional import center_crop
 
 from fastssl.batch import Batch, Loss, Views
 from fastssl.distributed import all_mean
@@ -11,7 +14,7 @@ from fastssl.methods.gates import Alignment
 from fastssl.methods.mixing import rotate, sharpen
 from fastssl.methods.pacing import step_at
 from fastssl.networks import Student, Teacher
-from fastssl.settings import Share
+from fastssl.settings import Share, Sides
 
 DRAWS = 4096  # evenly spread numbers, from which a row's rotation is chosen
 
@@ -26,9 +29,10 @@ class SprintMatch(Method):
         momentum: Share = 0.9
         smoothing: Share = 0.1
         rotated: Share = 0.4  # of the strong views at the start; it falls to none at the end
+        crop: Annotated[float, Field(gt=0, le=1)] = 1  # of an unlabeled strong view's side: cheaper, and harder
 
     config: Config
-    views = Views(unlabeled=("weak", "strong"))
+    views = Views(labeled=("strong",), unlabeled=("weak", "strong"))
 
     def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__(task, config)
@@ -39,8 +43,8 @@ class SprintMatch(Method):
         config, (weak, strong) = self.config, batch.unlabeled
         guess = sharpen(self.align(teacher.guess(weak).logits.softmax(dim=1)), config.temperature)
         asked, turns = self.draw_rotations(batch.ids, progress)
-        turned, turns = rotate(strong, turns)
-        labeled, unlabeled = student.together(batch.labeled[0], turned)
+        turned, turns = rotate(center_crop(strong, list(self.smallest_sides(Sides(*strong.shape[2:])))), turns)
+        labeled, unlabeled = student(batch.labeled[0]), student(turned, update_stats=False)
 
         upright = (turns == 0).float()
         losses = F.cross_entropy(unlabeled.logits, guess, reduction="none", label_smoothing=config.smoothing)
@@ -54,6 +58,9 @@ class SprintMatch(Method):
             upright,
             {"consistency_loss": consistency, "rotation_loss": rotation},
         )
+
+    def smallest_sides(self, sides: Sides) -> Sides:
+        return Sides(*(max(1, round(side * self.config.crop)) for side in sides))
 
     def draw_rotations(self, ids: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
         """Which rows are asked for their rotation, and each row's quarter turns. The same on any number of ranks."""

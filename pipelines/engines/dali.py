@@ -157,7 +157,7 @@ def _apply(image: Node, op: Node, level: Node, matrix: Node, policy: Policy) -> 
         image = fn.warp_affine(image, matrix=matrix, interp_type=types.INTERP_NN, fill_value=0)
     else:
         # Each branch takes time, drawn or not. One that reads `level` must stay, or DALI would drop that input.
-        names = [name for name in COLOUR_OPS if name in (*policy.augment.ops, "brightness")]
+        names = [name for name in COLOUR_OPS if name in (*policy.augment.all_ops, "brightness")]
         image = _first_of(names, image, op, level, policy)
     return image
 

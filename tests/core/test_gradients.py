@@ -166,9 +166,9 @@ def sprintmatch(o):
     asked, turns = o.method.draw_rotations(torch.arange(U), torch.tensor(PROGRESS))
     assert 0 < (turns > 0).sum() < U
     turned = torch.stack([image.rot90(int(turn), (1, 2)) for image, turn in zip(o.u[1], turns)])
-    features = o.features(torch.cat([o.x[0], turned]))
-    labeled, strong = o.net.head.fc(features).softmax(1).split([B, U])
-    rotation = F.cross_entropy(o.method.rotation_head(features[B:])[asked > 0], turns[asked > 0])
+    features = o.features(turned[:, :, 1:-1, 1:-1] if o.method.config.crop == 0.75 else turned)
+    labeled, strong = o.p(o.x[0]), o.net.head.fc(features).softmax(1)
+    rotation = F.cross_entropy(o.method.rotation_head(features)[asked > 0], turns[asked > 0])
     consistency = ce(0.9 * guess + 0.1 / C, strong)[turns == 0].sum() / U
     return ce(0.9 * torch.eye(C)[LABELS] + 0.1 / C, labeled).mean() + 3 * PROGRESS / 0.25 * consistency + rotation
 
@@ -245,6 +245,7 @@ CASES = [
     ("simpro", {"threshold": 0.6}, simpro),
     ("iomatch", {"momentum": 0.1, "threshold": 0.4}, iomatch),
     ("sprintmatch", {}, sprintmatch),
+    ("sprintmatch", {"crop": 0.75}, sprintmatch),
     ("tmi", {}, lambda o: -information(*o.p(*o.u))),
     ("iic", {}, lambda o: -information(*o.p(*o.u))),
 ]

@@ -74,6 +74,18 @@ def test_each_op(name, device, kind, op, size):
         assert gap.max() <= (0 if op in EXACT else TOLERANCE[name] + (op == "color" and kind == "ctaugment"))
 
 
+@pytest.mark.parametrize("kind", ["randaugment", "ctaugment"])
+def test_a_share_of_the_strong_views_is_grey(name, device, kind):
+    views, images = policy(16, policy=kind, ops=["posterize"], grey=0.3, cutout=0), small_images(16)[:6] * 50
+    sizes, draws = np.array([(16, 16)] * 300), np.random.default_rng(0).random((300, views.draws))
+    plans = [views.plan("strong", sizes, draws), views.plan("weak", sizes, draws), views.probe(sizes, draws)[0]]
+    engine, files = EngineChoice(name, device).make(views), [encoded(image) for image in images]
+    strong, weak, probe = map(engine.pixels, engine.render(files, plans))
+    shares = [(np.ptp(view, axis=3).max(axis=(1, 2)) <= TOLERANCE[name]).mean() for view in (strong, weak, probe)]
+    assert shares == [pytest.approx(0.3, abs=0.07), 0, 0]
+    assert np.abs(strong.astype(int) - reference.render(files, plans[0], views)).max() <= TOLERANCE[name]
+
+
 def test_all_views_of_small_images(name, device):
     plain, weak, strong = differences(name, device, policy(32), small_images(32) * 3, ["plain", "weak", "strong"])
     assert plain.max() == weak.max() == 0

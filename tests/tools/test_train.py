@@ -86,6 +86,7 @@ def test_with_no_evaluation_split_training_runs_and_says_so(tmp_path, cli, refus
         (["model=resnet18.nonsense"], "Unknown model 'resnet18.nonsense'"),
         (["model=vgg11"], "cannot take 16 px"),
         (["model=vgg11", "image_size=32", "image_start=0.5"], "Set image_start=1"),
+        (["model=vgg11", "image_size=32", "method=sprintmatch", "method.crop=0.5"], "Set method.crop=1"),
         (["pretrained=true"], "no pretrained weights"),
         (["--data", "nowhere"], "No folder at nowhere"),
         (["--labels-per-class", "21"], "'across' has 20"),

@@ -36,14 +36,6 @@ def build_step(
     settings, selection = setup.settings, setup.selection
     network = start_network(setup, start_with, head) if start_with else build_network(setup)
     found = survey(network, setup.blueprint)
-    if (first := reduced_size(settings.image_size, settings.image_start)) != Sides.of(settings.image_size):
-        try:
-            survey(network, setup.blueprint._replace(image_size=first))
-        except UserError as error:
-            raise UserError(f"{settings.model} cannot start at {first}. Set image_start=1.") from error
-    if settings.freeze_batchnorm and settings.starts_trained:
-        for norm in tracking_norms(network):
-            norm.eval()
     task = Task(
         classes=len(setup.data.classes),
         features=found.features,
@@ -54,6 +46,16 @@ def build_step(
         unlabeled_batch=settings.batch_size * settings.unlabeled_ratio,
     )
     method = setup.method(task, method_config(settings.method, setup.method))
+    first = reduced_size(settings.image_size, settings.image_start)
+    if (smallest := method.smallest_sides(first)) != Sides.of(settings.image_size):
+        try:
+            survey(network, setup.blueprint._replace(image_size=smallest))
+        except UserError as error:
+            remedy = "image_start=1" if smallest == first else "method.crop=1"
+            raise UserError(f"{settings.model} cannot take views of {smallest}. Set {remedy}.") from error
+    if settings.freeze_batchnorm and settings.starts_trained:
+        for norm in tracking_norms(network):
+            norm.eval()
     ctaugment = build_ctaugment(settings.augment, setup.method.views, settings.steps)
     return TrainStep(
         settings, setup.machine, accelerator, network, found.ends_in_classifier, method, settings.seed, ctaugment
