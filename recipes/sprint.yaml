@@ -15,5 +15,5 @@ weight_decay: 0.1
 ema_decay: 0.98
 augment: {count: 2, probability: 0.5, whole: true, grey: 0.3}
 for_methods:
-  sprintmatch: {method.crop: 0.78, image_start: 1, augment.cutout: 0.25, batch_size: 16, unlabeled_ratio: 10}
+  sprintmatch: {method.crop: 0.78, image_start: 1, augment.cutout: 0.25}
   usadtm: {unlabeled_ratio: 4}  # it has three views
