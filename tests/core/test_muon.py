@@ -1,9 +1,11 @@
+import itertools
 import shutil
 
 import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 from support import QUICK, assert_same_bits
 
 import fastssl
@@ -93,3 +95,14 @@ def test_sprint_learns_resumes_and_exports(packed, tmp_path):
     torch.testing.assert_close(
         exported.eval()(images := torch.randn(2, 3, 24, 24)), fastssl.load(resumed).network(images)
     )
+
+
+def test_sprint_learns_classes_that_differ_in_colour_alone(tmp_path):
+    """Its grey views hide all that tells these apart."""
+    random, colours = np.random.default_rng(0), {"red": (170, 80, 80), "green": (80, 126, 80), "blue": (95, 95, 200)}
+    for split, (name, colour), number in itertools.product(("train", "val"), colours.items(), range(30)):
+        shade = np.kron(random.uniform(0.5, 1.2, (4, 4, 1)), np.ones((6, 6, 1)))
+        (folder := tmp_path / "data" / split / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((shade * colour).astype(np.uint8)).save(folder / f"{number}.png")
+    settings = {"steps": 60, "batch_size": 12, "unlabeled_ratio": 2, "labels_per_class": 4, "device": "cpu"}
+    assert fastssl.train("sprint", tmp_path / "data", tmp_path / "run", **settings)["top1"] > 95
