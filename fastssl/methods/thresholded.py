@@ -176,6 +176,7 @@ def _ratio(softmax: Tensor, histogram: Tensor) -> Tensor:
 class SoftMatch(WeakToStrong):
     class Config(WeakToStrong.Config):
         momentum: Share = 0.999
+        by_confidence: bool | None = None  # unset, it is on in a short run
 
     config: Config
 
@@ -184,6 +185,7 @@ class SoftMatch(WeakToStrong):
 
     def pseudo_label(self, batch: Batch, weak: Output, labeled: Output) -> tuple[Tensor, Tensor]:
         pseudo_labels, weights = super().pseudo_label(batch, weak, labeled)
-        if is_short(self.task):  # half the rows get full weight however little the network knows
+        if is_short(self.task) if self.config.by_confidence is None else self.config.by_confidence:
+            # The Gaussian gives half the rows full weight, however little the network knows.
             weights = weights * weak.logits.detach().softmax(dim=1).amax(dim=1)
         return pseudo_labels, weights

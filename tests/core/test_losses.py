@@ -211,13 +211,16 @@ def test_freematch():
     case.check((mask * entropy(hard(q), strong)).mean() + 0.1 * (unit_sum(p / h) * np.log(ratio + 1e-12)).sum())
 
 
-@pytest.mark.parametrize("steps", [PAPER_STEPS, 1500])
-def test_softmatch(steps):
-    case = Case("softmatch", steps=steps, momentum=0.1)
+@pytest.mark.parametrize(
+    ("settings", "by_confidence"),
+    [({}, False), ({"steps": 1500}, True), ({"steps": 1500, "by_confidence": False}, False)],
+)
+def test_softmatch(settings, by_confidence):
+    case = Case("softmatch", momentum=0.1, **settings)
     q = case.p(case.u[0])
     c = unit_sum(q / (0.1 / C + 0.9 * q.mean(0))).max(1)
     m, v = 0.1 / C + 0.9 * c.mean(), 0.1 + 0.9 * c.var(ddof=1)
-    trust = 1 if steps == PAPER_STEPS else q.max(1)
+    trust = q.max(1) if by_confidence else 1
     case.check((trust * np.exp(-(np.minimum(c - m, 0) ** 2) / (v / 2)) * entropy(hard(q), case.p(case.u[1]))).mean())
 
 
