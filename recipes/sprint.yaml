@@ -13,7 +13,7 @@ schedule: linear
 momentum: 0.8
 weight_decay: 0.1
 ema_decay: 0.98
-augment: {count: 2, probability: 0.5, whole: true, grey: 0.3}
+augment: {count: 2, probability: 0.5, whole: true}
 for_methods:
-  sprintmatch: {method.crop: 0.78, image_start: 1, augment.cutout: 0.25}
+  sprintmatch: {method.crop: 0.78, image_start: 1, augment.cutout: 0.25, augment.grey: 0.3}
   usadtm: {unlabeled_ratio: 4}  # it has three views
