@@ -17,11 +17,13 @@ class Muon(torch.optim.Optimizer):
     """Groups marked `orthogonal` take Muon's step, and the others AdamW's.
 
     Each matrix keeps its norm, so its rate is about the angle that it turns by, whatever its shape and scale, and it
-    needs no weight decay. torch's Muon takes no convolutions, and timm's lets the norm grow.
+    needs no weight decay. torch's Muon takes no convolutions, and timm's lets the norm grow. `dtype` is that
+    of the Newton-Schulz iterations.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float) -> None:
+    def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float, dtype: torch.dtype) -> None:
         super().__init__(groups, {"lr": lr, "momentum": momentum, "orthogonal": False})
+        self.dtype = dtype
         for group in self.param_groups:
             for weight in group["params"]:
                 self.state[weight]["exp_avg"] = torch.zeros_like(weight)
@@ -34,7 +36,7 @@ class Muon(torch.optim.Optimizer):
             weights = [weight for weight in group["params"] if weight.grad is not None]
             if group["orthogonal"]:
                 for weight in weights:
-                    _turn(weight, self.state[weight]["exp_avg"], group["momentum"], group["lr"])
+                    _turn(weight, self.state[weight]["exp_avg"], group["momentum"], group["lr"], self.dtype)
                 continue
             means, squares, steps = ([self.state[w][key] for w in weights] for key in ("exp_avg", "exp_avg_sq", "step"))
             adamw(
@@ -55,13 +57,14 @@ class Muon(torch.optim.Optimizer):
             )
 
 
-def _turn(weight: Tensor, mean: Tensor, momentum: float, rate: Tensor | float) -> None:
+def _turn(weight: Tensor, mean: Tensor, momentum: float, rate: Tensor | float, dtype: torch.dtype) -> None:
     assert weight.grad is not None
     nesterov = weight.grad.lerp(mean.lerp_(weight.grad, 1 - momentum), momentum)
     # Channels last, as the weights lie in memory, so that nothing is copied.
     rows = nesterov.movedim(1, -1)
     matrix = rows.reshape(len(rows), -1)
-    orthogonal = zeropower_via_newtonschulz(matrix, ITERATIONS, NEWTON_SCHULZ).reshape(rows.shape).movedim(-1, 1)
+    orthogonal = zeropower_via_newtonschulz(matrix, ITERATIONS, NEWTON_SCHULZ, dtype=dtype)
+    orthogonal = orthogonal.reshape(rows.shape).movedim(-1, 1)
     norm = weight.norm().clamp(min=SMALLEST_NORM)  # or a matrix that starts at zero would stay there
     weight.addcmul_(orthogonal.to(weight.dtype), -rate * norm / min(matrix.shape) ** 0.5)
     weight.mul_(norm / weight.norm().clamp(min=1e-12))

@@ -11,6 +11,7 @@ from torch import nn
 from fastssl.methods import Method
 from fastssl.networks import Network
 from fastssl.networks.interface import final_layers
+from fastssl.runtime.hardware import Precision
 from fastssl.settings import Settings, Share
 from fastssl.training.muon import Muon
 
@@ -32,7 +33,9 @@ class OptimConfig(Settings):
     ema_decay: Share = 0.999
 
 
-def make_optimizer(config: OptimConfig, network: Network, method: Method) -> torch.optim.Optimizer:
+def make_optimizer(
+    config: OptimConfig, network: Network, method: Method, precision: Precision
+) -> torch.optim.Optimizer:
     """Fused, with no weight decay on norms and biases. A group's `lr_scale` multiplies the rate."""
     exempt: set[str] = getattr(network, "no_weight_decay", set)()
     if config.layer_decay < 1:
@@ -44,7 +47,8 @@ def make_optimizer(config: OptimConfig, network: Network, method: Method) -> tor
     groups = [group for group in groups + param_groups_weight_decay(method, config.weight_decay) if group["params"]]
     parameters = [parameter for group in groups for parameter in group["params"]]
     if config.optimizer == "muon":
-        return Muon(_split_for_muon(groups, config, network, method.task.classes), config.lr, config.momentum)
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32  # emulated bf16 is many times slower
+        return Muon(_split_for_muon(groups, config, network, method.task.classes), config.lr, config.momentum, dtype)
     if config.optimizer == "sgd":
         optimizer = torch.optim.SGD(groups, config.lr, config.momentum, nesterov=True, fused=True)
         # Left to itself, fused SGD keeps uninitialised momentum when loss scaling skips its first step.

@@ -74,7 +74,8 @@ class TrainStep:
         self.teacher = Teacher(self.ema, machine.precision, ends_in_classifier, frozen_copy(trained_parts(method)))
         self.meter = Meter(method.task.classes, machine.device)
         self.learner = Learner(student, method)
-        self.model, self.optimizer = accelerator.prepare(self.learner, make_optimizer(config, self.network, method))
+        optimizer = make_optimizer(config, self.network, method, machine.precision)
+        self.model, self.optimizer = accelerator.prepare(self.learner, optimizer)
 
         # The schedule lives in device memory, which a replayed graph reads anew.
         self.schedule = torch.zeros(2 + len(self.optimizer.param_groups), device=machine.device)

@@ -23,10 +23,11 @@ def newton_schulz(matrix):
 
 
 @pytest.mark.parametrize("shape", [(8, 4, 3, 3), (40, 4, 1, 1), (6, 10)])
-def test_muon_follows_its_equations_and_keeps_the_norm(shape):
+@pytest.mark.parametrize(("dtype", "error"), [(torch.bfloat16, 0.05), (torch.float32, 1e-4)])
+def test_muon_follows_its_equations_and_keeps_the_norm(shape, dtype, error):
     torch.manual_seed(0)
     weight = torch.nn.Parameter(torch.randn(shape))
-    optimizer, mean = Muon([{"params": [weight], "orthogonal": True}], 0.1, 0.8), 0
+    optimizer, mean = Muon([{"params": [weight], "orthogonal": True}], 0.1, 0.8, dtype), 0
     for _ in range(3):
         weight.grad = torch.randn(shape)
         before, gradient = (tensor.detach().flatten(1).double().numpy() for tensor in (weight, weight.grad))
@@ -35,7 +36,7 @@ def test_muon_follows_its_equations_and_keeps_the_norm(shape):
         expected *= norm / np.linalg.norm(expected)
         optimizer.step()
         found = weight.detach().flatten(1).numpy()
-        assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected - before)  # it iterates in bf16
+        assert np.linalg.norm(found - expected) < error * np.linalg.norm(expected - before)
         assert np.linalg.norm(found) == pytest.approx(norm)
 
 
@@ -43,7 +44,7 @@ def test_the_other_parameters_take_adamws_step():
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.ones(5)) for _ in range(2))
     optimizers = (
-        Muon([{"params": [ours], "weight_decay": 0.1}], 0.01, 0.8),
+        Muon([{"params": [ours], "weight_decay": 0.1}], 0.01, 0.8, torch.float32),
         torch.optim.AdamW([theirs], 0.01, (0.8, 0.99), weight_decay=0.1),
     )
     for _ in range(3):
@@ -51,6 +52,15 @@ def test_the_other_parameters_take_adamws_step():
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_a_run_in_fp32_computes_nothing_in_bf16(packed, tmp_path):
+    """A CPU without bf16 would spend a third of each step emulating it."""
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        fastssl.train("tiny", packed, tmp_path, **QUICK | {"optimizer": "muon", "steps": 2, "precision": "fp32"})
+    types = {name for event in profiler.profiler.kineto_results.events() for name in event.dtypes()}
+    assert "float" in types
+    assert "c10::BFloat16" not in types
 
 
 @pytest.mark.parametrize("model", ["resnet10t", "test_vit", "test_convnext"])
