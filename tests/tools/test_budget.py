@@ -12,6 +12,7 @@ import fastssl
 from fastssl.recipes import resolve
 from fastssl.tools.assembly import budget
 from fastssl.tools.assembly.setup import set_up
+from fastssl.tools.bench import bench
 
 UNTIMED = {key: value for key, value in QUICK.items() if key != "steps"}
 # tiny_cnn at 16 px: a weak pass over 12 images, and three passes' work over 18, less the input's gradient.
@@ -26,6 +27,11 @@ def test_the_arithmetic_is_counted_and_can_be_the_budget(packed, tmp_path):
     assert fastssl.train("tiny", packed, tmp_path / "growing", **UNTIMED | growing)["petaflops"] == pytest.approx(
         2e-5, rel=0.05
     )
+
+
+def test_bench_times_a_run_of_the_budgets_length(packed):
+    result = bench("tiny", packed, parts=["pipeline"], seconds=0.1, **UNTIMED, petaflops=5000.5 * A_STEP / 1e15)
+    assert result["config"]["steps"] == pytest.approx(5000, rel=1e-3)
 
 
 def test_minutes_fix_the_steps_once_and_resuming_is_exact(packed, tmp_path, monkeypatch, cli, refused):

@@ -66,6 +66,13 @@ def bench(
     settings = {"labels_per_class": None, "labeled_list": None, "holdout": 0} | settings
     setup = set_up(recipe, data or _generated(resolve(recipe, settings)[0]), settings)
     config = setup.config
+    common: dict[str, Any] = {"seconds": seconds, "trace": str(Path(out, "trace.json")) if trace and out else None}
+    common |= {"imports": list(imports), "url": data if is_url(data) else None, "litdata": litdata}
+    if setup.has_budget:
+        spent = _in_own_process(config, common | {"part": "budget", "workers": 0})
+        if "error" in spent:
+            raise UserError(f"The trial that turns the budget into steps failed: {spent['error']}")
+        config = config.model_copy(update=spent)
     result: dict[str, Any] = {
         "recipe": str(recipe),
         "method": config.method["name"],
@@ -86,12 +93,7 @@ def bench(
     cores = host_threads(setup.machine.device)
     for part in parts or [part for part in PARTS if not skipped.get(part)]:
         say(f"Timing {part} ...")
-        job: dict[str, Any] = {
-            "part": part,
-            "seconds": seconds,
-            "trace": str(Path(out, "trace.json")) if trace and out else None,
-        }
-        job |= {"imports": list(imports), "url": data if is_url(data) else None, "litdata": litdata}
+        job = common | {"part": part}
         # A baseline gets its best worker count. On a CPU, workers take cores from the model.
         counts = [cores // 2 if setup.machine.device.type == "cuda" else 0, cores] if part in ("plain", "usb") else [0]
         trials = [_in_own_process(config, job | {"workers": workers}) for workers in reading.WORKERS.get(part, counts)]

@@ -18,6 +18,7 @@ from fastssl.runtime.files import write_json
 from fastssl.runtime.hardware import AUTOCAST, Machine, synchronize
 from fastssl.runtime.imports import import_users
 from fastssl.runtime.process import as_guest, own_compile_cache
+from fastssl.tools.assembly.budget import spend_budget
 from fastssl.tools.assembly.build import build_engine, build_loader, build_step
 from fastssl.tools.assembly.setup import Setup, set_up
 from fastssl.tools.bench import baselines, reading
@@ -47,6 +48,8 @@ def run(setup: Setup, part: str, seconds: float, workers: int, trace: str | None
                 lambda _: None, _endless(_filled(setup), 0, Stage(0, Views((), ("weak", "strong")))), device, seconds
             )
         with own_accelerator(setup.machine) as accelerator:
+            if part == "budget":
+                return {"steps": spend_budget(setup, accelerator, build_engine(setup)).settings.steps}
             return _time_ours(setup, build_step(setup, accelerator), part, seconds, trace)
 
 
