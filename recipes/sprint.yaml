@@ -15,5 +15,10 @@ weight_decay: 0.1
 ema_decay: 0.98
 augment: {count: 2, probability: 0.5, whole: true}
 for_methods:
-  sprintmatch: {method.crop: 0.78, image_start: 1, augment.cutout: 0.25, augment.grey: 0.3}
+  sprintmatch:
+    method.labeled_view: strong  # it pays where strong views are as mild as these
+    method.crop: 0.78
+    image_start: 1
+    augment.cutout: 0.25
+    augment.grey: 0.3
   usadtm: {unlabeled_ratio: 4}  # it has three views

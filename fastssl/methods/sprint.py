@@ -1,6 +1,6 @@
 """The method of the `sprint` recipe: the parts of ReMixMatch and Mean Teacher that pay in a short run."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -29,13 +29,15 @@ class SprintMatch(Method):
         momentum: Share = 0.9
         smoothing: Share = 0.1
         rotated: Share = 0.4  # of the strong views at the start; it falls to none at the end
+        labeled_view: Literal["weak", "strong"] = "weak"
         crop: Annotated[float, Field(gt=0, le=1)] = 1  # of an unlabeled strong view's side: cheaper, and harder
 
     config: Config
-    views = Views(labeled=("strong",), unlabeled=("weak", "strong"))
+    views = Views(unlabeled=("weak", "strong"))
 
     def __init__(self, task: Task, config: Config | None = None) -> None:
         super().__init__(task, config)
+        self.views = self.views._replace(labeled=(self.config.labeled_view,))
         self.align = Alignment(task.label_shares, self.config.momentum)
         self.rotation_head = nn.Linear(task.features, 4)
 
