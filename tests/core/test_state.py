@@ -152,6 +152,12 @@ def test_sprintmatch_draws_each_rotation_evenly_and_ever_fewer():
     assert set(of_one_image) == {0, 1, 2, 3}
 
 
+@pytest.mark.parametrize(("settings", "view"), [({}, "weak"), ({"labeled_view": "strong"}, "strong")])
+def test_sprintmatch_asks_for_its_labeled_view(settings, view):
+    kind = METHODS["sprintmatch"]
+    assert kind(task(), kind.Config(**settings)).stage(0).views.labeled == (view,)
+
+
 def test_an_image_that_is_not_square_makes_half_turns():
     images = torch.randn(4, 3, 2, 5)
     turned, turns = rotate(images, torch.arange(4))
