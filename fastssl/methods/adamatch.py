@@ -8,7 +8,7 @@ from fastssl.distributed import all_mean
 from fastssl.methods.base import Task, uniform
 from fastssl.methods.gates import Alignment, Gate
 from fastssl.methods.pacing import is_short
-from fastssl.methods.thresholded import WeakToStrong
+from fastssl.methods.thresholded import Adaptive
 from fastssl.settings import Share
 
 
@@ -32,12 +32,11 @@ class RelativeThreshold(Gate):
         return self.level.expand(self.classes)
 
 
-class AdaMatch(WeakToStrong):
+class AdaMatch(Adaptive):
     """FixMatch, with the labeled predictions setting both the classes' shares and the threshold."""
 
-    class Config(WeakToStrong.Config):
+    class Config(Adaptive.Config):
         threshold: Share = 0.95
-        momentum: Share = 0.999
 
     config: Config
     gate: RelativeThreshold

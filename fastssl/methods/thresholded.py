@@ -147,9 +147,23 @@ class FlexPL(PseudoLabel):
         curriculum: bool = True
 
 
-class FreeMatch(WeakToStrong):
+class Adaptive(WeakToStrong):
+    """The gate follows the network's own confidence, so many rows pass however little the network knows."""
+
     class Config(WeakToStrong.Config):
         momentum: Share = 0.999
+        by_confidence: bool | None = None  # unset, it is on in a short run
+
+    config: Config
+
+    def unlabeled_loss(self, weak: Tensor, strong: Tensor, pseudo_labels: Tensor, mask: Tensor) -> Term:
+        if is_short(self.task) if self.config.by_confidence is None else self.config.by_confidence:
+            mask = mask * weak.softmax(dim=1).amax(dim=1)
+        return super().unlabeled_loss(weak, strong, pseudo_labels, mask)
+
+
+class FreeMatch(Adaptive):
+    class Config(Adaptive.Config):
         fairness: NonNegativeFloat = 0.001
 
     config: Config
@@ -173,19 +187,6 @@ def _ratio(softmax: Tensor, histogram: Tensor) -> Tensor:
     return sum_to_one(softmax * (histogram > 0) / histogram.clamp(min=TINY))
 
 
-class SoftMatch(WeakToStrong):
-    class Config(WeakToStrong.Config):
-        momentum: Share = 0.999
-        by_confidence: bool | None = None  # unset, it is on in a short run
-
-    config: Config
-
+class SoftMatch(Adaptive):
     def make_gate(self) -> Gate:
         return TruncatedGaussian(self.task.classes, self.config.momentum, is_short(self.task))
-
-    def pseudo_label(self, batch: Batch, weak: Output, labeled: Output) -> tuple[Tensor, Tensor]:
-        pseudo_labels, weights = super().pseudo_label(batch, weak, labeled)
-        if is_short(self.task) if self.config.by_confidence is None else self.config.by_confidence:
-            # The Gaussian gives half the rows full weight, however little the network knows.
-            weights = weights * weak.logits.detach().softmax(dim=1).amax(dim=1)
-        return pseudo_labels, weights

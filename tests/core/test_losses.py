@@ -200,21 +200,26 @@ def test_remixmatch():
     case.check(PROGRESS / 0.2 * ramped + 0.5 * rotation.mean(), losses[:B].mean())
 
 
-def test_freematch():
-    case = Case("freematch", momentum=0.05, fairness=0.1)
+by_confidence_in_short_runs = pytest.mark.parametrize(
+    ("settings", "by_confidence"),
+    [({}, False), ({"steps": 1500}, True), ({"steps": 1500, "by_confidence": False}, False)],
+)
+
+
+@by_confidence_in_short_runs
+def test_freematch(settings, by_confidence):
+    case = Case("freematch", momentum=0.05, fairness=0.1, **settings)
     q, strong = case.p(case.u[0]), case.p(case.u[1])
     g, p, h = (0.05 / C + 0.95 * seen for seen in (q.max(1).mean(), q.mean(0), hard(q).mean(0)))
     mask = q.max(1) >= (g * p / p.max())[q.argmax(1)]
     assert 0 < mask.sum() < U
     counts = hard(strong)[mask].mean(0)
     ratio = unit_sum(np.divide(strong[mask].mean(0), counts, out=np.zeros(C), where=counts > 0))
-    case.check((mask * entropy(hard(q), strong)).mean() + 0.1 * (unit_sum(p / h) * np.log(ratio + 1e-12)).sum())
+    consistency = (mask * (q.max(1) if by_confidence else 1) * entropy(hard(q), strong)).mean()
+    case.check(consistency + 0.1 * (unit_sum(p / h) * np.log(ratio + 1e-12)).sum())
 
 
-@pytest.mark.parametrize(
-    ("settings", "by_confidence"),
-    [({}, False), ({"steps": 1500}, True), ({"steps": 1500, "by_confidence": False}, False)],
-)
+@by_confidence_in_short_runs
 def test_softmatch(settings, by_confidence):
     case = Case("softmatch", momentum=0.1, **settings)
     q = case.p(case.u[0])
@@ -224,13 +229,15 @@ def test_softmatch(settings, by_confidence):
     case.check((trust * np.exp(-(np.minimum(c - m, 0) ** 2) / (v / 2)) * entropy(hard(q), case.p(case.u[1]))).mean())
 
 
-def test_adamatch():
-    case = Case("adamatch", momentum=0.1)
+@by_confidence_in_short_runs
+def test_adamatch(settings, by_confidence):
+    case = Case("adamatch", momentum=0.1, **settings)
     q, labeled = case.p(case.u[0]), case.p(case.x[0])
     aligned = unit_sum(q * (0.1 / C + 0.9 * labeled.mean(0)) / (0.1 / C + 0.9 * q.mean(0)))
     mask = aligned.max(1) >= 0.95 * labeled.max(1).mean()
     assert 0 < mask.sum() < U
-    case.check((mask * entropy(hard(aligned), case.p(case.u[1]))).mean())
+    trust = q.max(1) if by_confidence else 1
+    case.check((mask * trust * entropy(hard(aligned), case.p(case.u[1]))).mean())
 
 
 @pytest.mark.parametrize("start", [None, 0.5])

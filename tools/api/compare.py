@@ -109,9 +109,14 @@ def _draw(metrics: dict[str, list[list[Record]]], path: Path) -> None:
     write_atomic(path, file.getvalue())
 
 
+def _mean_and_deviation(values: list[float]) -> str:
+    """One seed has no deviation, and a zero would claim that seeds agree."""
+    return f"{statistics.mean(values):.1f}" + (f" ± {_deviation(values):.1f}" if len(values) > 1 else "")
+
+
 def comparison(rows: list[dict[str, Any]]) -> str:
     def spread(key: str) -> list[str]:
-        return [f"{statistics.mean(row[key]):.1f} ± {_deviation(row[key]):.1f}" for row in rows]
+        return [_mean_and_deviation(row[key]) for row in rows]
 
     first, split = rows[0], rows[0]["split"]
     columns = {
