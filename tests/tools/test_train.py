@@ -9,6 +9,7 @@ from support import CLASSES, QUICK, Job, assert_same_bits, train_words, write_fo
 import fastssl
 from fastssl.methods import METHODS, Loss
 from fastssl.runs.metrics import read_records
+from fastssl.tools.api.compare import comparison
 from fastssl.training.meter import Meter
 
 
@@ -108,6 +109,8 @@ def test_compare_puts_labels_only_first_and_resumes(packed, tmp_path, cli):
     assert [row["method"] for row in rows] == ["supervised", "usadtm:method.bank_size=0"]
     scores = [json.loads(path.read_text())["top1"] for path in sorted(tmp_path.glob("usadtm*/*/result.json"))]
     assert rows[1]["top1"] == scores and rows[1]["deviation"] == pytest.approx(abs(scores[0] - scores[1]) / 2**0.5)
+    assert f"{sum(scores) / 2:.1f} ± {rows[1]['deviation']:.1f}" in printed
+    assert "± 0.0" not in comparison([rows[1] | dict.fromkeys(["top1", "best_top1", "balanced"], scores[:1])])
     again = cli(*words)
     assert again.out == printed == (tmp_path / "compare.md").read_text() and again.err.count("finished already") == 4
 
