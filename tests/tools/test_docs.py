@@ -26,10 +26,12 @@ SMALL |= {"image_start": 1}
 @pytest.fixture
 def stand_ins(tmp_path, monkeypatch):
     def shrunk(recipe, settings, stored):
-        few = {"labels_per_class": 2} if resolve(recipe, settings)[0].labels_per_class else {}
+        config = resolve(recipe, settings)[0]
+        few = {"labels_per_class": 2} if config.labels_per_class else {}
+        whole = {"method.crop": 1} if "crop" in config.method else {}  # the stand-in network needs all 32 px
         small = {key: value for key, value in SMALL.items() if not isinstance(settings.get(key), torch.nn.Module)}
         timeless = {key: value for key, value in settings.items() if key not in ("minutes", "petaflops")}
-        return resolve(recipe, timeless | small | few, stored)
+        return resolve(recipe, timeless | small | few | whole, stored)
 
     monkeypatch.setattr(setup, "resolve", shrunk)
     monkeypatch.chdir(tmp_path)
