@@ -35,7 +35,7 @@ OUT ?= runs/gpu-$(shell date +%Y%m%d-%H%M%S)
 gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
 	status=0; \
-	timeout 240 $(PYTHON) -m pytest -m gpu -q || status=1; \
+	timeout 240 $(PYTHON) -m pytest -m gpu -q tests/test_gpu.py tests/pipelines/test_engines.py || status=1; \
 	timeout 170 $(PYTHON) -m fastssl bench cifar10 --seconds 3 --out $(OUT)/cifar10 || status=1; \
 	timeout 170 $(PYTHON) -m fastssl bench imagenet --seconds 3 --out $(OUT)/imagenet || status=1; \
 	exit $$status

@@ -12,7 +12,6 @@ from fastssl.distributed import all_mean
 from fastssl.methods.base import Method, Task, ramp
 from fastssl.methods.gates import Alignment
 from fastssl.methods.mixing import rotate, sharpen
-from fastssl.methods.pacing import step_at
 from fastssl.networks import Student, Teacher
 from fastssl.settings import Share, Sides
 
@@ -66,7 +65,7 @@ class SprintMatch(Method):
 
     def draw_rotations(self, ids: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
         """Which rows are asked for their rotation, and each row's quarter turns. The same on any number of ranks."""
-        step = step_at(self.task, progress).long()
-        draws = (ids * 40_503 + step * 2_654_435_761) % 65_521 % DRAWS
+        moment = (progress * 2**24).long()  # not the step, or each length of run would be compiled anew
+        draws = (ids * 40_503 + moment * 2_654_435_761) % 65_521 % DRAWS
         asked = draws < DRAWS * self.config.rotated * (1 - progress)
         return asked.float(), draws % 4 * asked

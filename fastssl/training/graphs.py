@@ -1,9 +1,9 @@
-"""Compile a function, or replay it as a CUDA graph."""
+"""Fewer waits between a GPU's kernels: compile a function, replay it as a CUDA graph, or run its parts side by side."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,6 +11,8 @@ from fastssl.runtime.hardware import CAPTURE_LOCK
 from fastssl.runtime.private import tree_flatten, tree_unflatten
 
 WARM_UP = 2  # calls that run as usual, in which compiling, tuning and lazy state happen
+LANES = 6
+T = TypeVar("T")
 
 
 def compiled(function: Any) -> Any:
@@ -24,6 +26,26 @@ def signature(arguments: Any) -> Any:
     """Equal for calls that one compiled graph serves."""
     tensors, structure = tree_flatten(arguments)
     return structure, [tensor.shape for tensor in tensors]
+
+
+class Lanes:
+    """Streams on which independent pieces of work, each too small to fill a GPU, run side by side."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.streams = [torch.cuda.Stream(device) for _ in range(LANES if device.type == "cuda" else 0)]
+
+    def spread(self, pieces: Sequence[T]) -> Iterator[T]:
+        """The body of a loop over these runs on each piece's lane, and what follows the loop waits for all."""
+        if not self.streams:
+            yield from pieces
+            return
+        main, used = torch.cuda.current_stream(), self.streams[: len(pieces)]
+        for lane, stream in enumerate(used):
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                yield from pieces[lane :: len(used)]
+        for stream in used:
+            main.wait_stream(stream)
 
 
 class Replayed:

@@ -7,6 +7,8 @@ from timm.optim.muon import zeropower_via_newtonschulz
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from fastssl.training.graphs import Lanes
+
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)]
 ITERATIONS = 3
 SQUARE_MOMENTUM = 0.99
@@ -23,7 +25,7 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float, dtype: torch.dtype) -> None:
         super().__init__(groups, {"lr": lr, "momentum": momentum, "orthogonal": False})
-        self.dtype = dtype
+        self.dtype, self.lanes = dtype, Lanes(groups[0]["params"][0].device)
         for group in self.param_groups:
             for weight in group["params"]:
                 self.state[weight]["exp_avg"] = torch.zeros_like(weight)
@@ -35,7 +37,7 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             if group["orthogonal"]:
-                for weight in weights:
+                for weight in self.lanes.spread(weights):
                     _turn(weight, self.state[weight]["exp_avg"], group["momentum"], group["lr"], self.dtype)
                 continue
             means, squares, steps = ([self.state[w][key] for w in weights] for key in ("exp_avg", "exp_avg_sq", "step"))

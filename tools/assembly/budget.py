@@ -2,14 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from statistics import mean
 
 from accelerate import Accelerator
+from torch import Tensor
 
-from fastssl.batch import Stage, Views
-from fastssl.distributed import my_share, on_main
+from fastssl.batch import Batch, Stage, Views
+from fastssl.distributed import my_share, on_main, world_size
 from fastssl.pipelines.engines import EngineChoice
 from fastssl.pipelines.loader import PHASES, Loader
 from fastssl.pipelines.renderer import Renderer, scoring_batch_size
@@ -19,6 +21,7 @@ from fastssl.tools.assembly.build import build_loader, build_step
 from fastssl.tools.assembly.setup import Setup
 from fastssl.training.scoring import likeliest
 from fastssl.training.selfcheck import CheckedStep
+from fastssl.training.step import TrainStep
 
 TRIAL_STEPS = 2**16  # the length of the made-up run whose steps are tried
 TIMING_SHARE, TIMING_SECONDS = 0.01, (1, 30)  # of the budget, within these limits
@@ -32,21 +35,22 @@ def spend_budget(setup: Setup, accelerator: Accelerator, engine: EngineChoice, s
     """
     settings = setup.settings
     trial = _with(setup, steps=TRIAL_STEPS)
-    loader, step = build_loader(trial, engine), CheckedStep(build_step(trial, accelerator))
+    loader, step = build_loader(trial, engine), build_step(trial, accelerator)
     middles = [(2 * phase + 1) * TRIAL_STEPS // (2 * PHASES) for phase in range(PHASES)]
     starts = middles if loader.shape_at(middles[0]) != loader.shape_at(middles[-1]) else middles[-1:]
 
-    def take(start: int, count: int) -> None:
-        stage = step.step.stage(start)._replace(until=start + count)
-        for number, (batch, hidden) in enumerate(loader(start, stage), start):
-            step(number, batch, hidden)
+    def batches(start: int, count: int) -> Iterator[tuple[Batch, Tensor]]:
+        return loader(start, step.stage(start)._replace(until=start + count))
 
     if settings.petaflops:
-        flops = []
-        for start in starts:
-            take(start, 1)
-            flops.append(step.flops)
-        return _with(setup, steps=max(1, int(1e15 * settings.petaflops / mean(flops))))
+        flops = mean(step.count_flops(start, *batch) for start in starts for batch in batches(start, 1)) * world_size()
+        return _with(setup, steps=max(1, int(1e15 * settings.petaflops / flops)))
+
+    checked = CheckedStep(step)
+
+    def take(start: int, count: int) -> None:
+        for number, batch in enumerate(batches(start, count), start):
+            checked(number, *batch)
 
     assert settings.minutes
     say(f"Timing a few steps, to fit the run into {settings.minutes:g} min.")
@@ -63,20 +67,24 @@ def spend_budget(setup: Setup, accelerator: Accelerator, engine: EngineChoice, s
 
 def _seconds_a_step(setup: Setup, loader: Loader, take: Callable[[int, int], None], start: int, window: float) -> float:
     take(start, 2)  # which compiles, and grows the heap
-    count = min(math.ceil(window / _timed(setup, lambda: take(start, 1))), TRIAL_STEPS // (2 * PHASES))
-    if loader.renderer(loader.shape_at(start)[0]).cache:  # a run decodes each image only once
-        for _ in loader(start, Stage(start + count, Views(unlabeled=("plain",)))):
-            pass
-    return _timed(setup, lambda: take(start, count)) / count
+    count, most = 1, TRIAL_STEPS // (2 * PHASES)
+    while True:  # on a GPU, the loader takes as long to start as hundreds of steps
+        if loader.renderer(loader.shape_at(start)[0]).cache:  # a run decodes each image only once
+            for _ in loader(start, Stage(start + count, Views(unlabeled=("plain",)))):
+                pass
+        seconds = _timed(setup, partial(take, start, count))
+        if seconds > 0.7 * window or count == most:
+            return seconds / count
+        count = min(math.ceil(count * window / seconds), most)
 
 
-def _seconds_a_scoring(setup: Setup, engine: EngineChoice, step: CheckedStep) -> float:
+def _seconds_a_scoring(setup: Setup, engine: EngineChoice, step: TrainStep) -> float:
     if not setup.selection.split:
         return 0
     ids, device = my_share(setup.selection.evaluation), setup.machine.device
     sample = ids[: 2 * scoring_batch_size(setup.settings.image_size, device)]
     renderer = Renderer(setup.data, engine.make(setup.settings.policy()), device, keep=sample)
-    network = step.step.averaged_network()
+    network = step.averaged_network()
 
     def score_sample() -> None:
         likeliest(network, renderer.plain_views(sample, "Timing the scoring"), 1)
