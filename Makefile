@@ -1,7 +1,6 @@
-PYTHON ?= python3
-OLDEST_PYTHON ?= python3.12
+PYTHON ?= python$(shell cat .python-version)
 
-.PHONY: demo test test-newest test-oldest constraints gpu
+.PHONY: demo test test-newest constraints gpu
 
 demo: .venv/installed
 	.venv/bin/fastssl demo
@@ -13,18 +12,12 @@ test: .venv-dev/installed
 	.venv-dev/bin/lint-imports
 	.venv-dev/bin/pytest -n 2
 
-# The newest and the oldest versions that setup.cfg allows, each in a new environment.
+# The newest versions that setup.cfg allows, in a new environment.
 test-newest:
 	$(PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install -e '.[dev]'
 	.venv-newest/bin/fastssl doctor
 	.venv-newest/bin/pytest -n 2
-
-test-oldest:
-	$(OLDEST_PYTHON) -m venv --clear .venv-oldest
-	.venv-oldest/bin/pip install -e '.[dev]' -c constraints/oldest.txt
-	.venv-oldest/bin/fastssl doctor
-	.venv-oldest/bin/pytest -n 2
 
 # Pins the newest versions, once they have passed.
 constraints: test-newest
@@ -32,6 +25,7 @@ constraints: test-newest
 
 # Uses the Python it is given, so that it runs where nothing can be installed. Every part runs, whichever fails.
 OUT ?= runs/gpu-$(shell date +%Y%m%d-%H%M%S)
+gpu: PYTHON = python3
 gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
 	status=0; \
@@ -40,12 +34,12 @@ gpu:
 	timeout 170 $(PYTHON) -m fastssl bench imagenet --seconds 3 --out $(OUT)/imagenet || status=1; \
 	exit $$status
 
-.venv/installed: setup.cfg constraints/tested.txt
-	$(PYTHON) -m venv .venv
+.venv/installed: .python-version setup.cfg constraints/tested.txt
+	$(PYTHON) -m venv --clear .venv
 	.venv/bin/pip install -e . -c constraints/tested.txt
 	touch $@
 
-.venv-dev/installed: setup.cfg constraints/tested.txt
-	$(PYTHON) -m venv .venv-dev
+.venv-dev/installed: .python-version setup.cfg constraints/tested.txt
+	$(PYTHON) -m venv --clear .venv-dev
 	.venv-dev/bin/pip install -e '.[dev]' -c constraints/tested.txt
 	touch $@

@@ -3,7 +3,7 @@
 import itertools
 import uuid
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastssl.errors import UserError
-
-T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -52,7 +50,7 @@ def all_mean(mine: Tensor) -> Tensor:
     return total / world_size() + (mine - mine.detach())
 
 
-def on_main(function: Callable[[], T]) -> T:
+def on_main[T](function: Callable[[], T]) -> T:
     """Run on rank 0 alone. Every rank gets its result, or its UserError."""
     if world_size() == 1:
         return function()

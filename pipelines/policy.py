@@ -20,6 +20,7 @@ class Augment(Settings):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     flip: bool = True
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0.125
+    shift_weak: bool = True
     crop_share: Annotated[float, Field(ge=0.25, le=1)] = 0.875
     min_area: Annotated[float, Field(gt=0, le=1)] = 0.08
     policy: Literal["randaugment", "ctaugment"] = "randaugment"
@@ -144,7 +145,8 @@ class Policy:
         place, shape, flip, cutout, _ = np.split(draws, [2, 4, 5, 8], axis=1)
         plan = replace(plan, flip=(flip[:, 0] < 0.5) & self.augment.flip)
         if self.fixed_crop:
-            reach = (self.extent * self.augment.shift).astype(np.int64)
+            moves = view == "strong" or self.augment.shift_weak
+            reach = (self.extent * self.augment.shift * moves).astype(np.int64)
             plan = replace(plan, shift=(place * (2 * reach + 1)).astype(np.int64) - reach)
         elif view == "weak":
             region = self._fitted(sizes, place, self.augment.crop_share).source(self.extent)

@@ -3,13 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-def prefetched(function: Callable[[T], R], items: Iterable[T], threads: int = 1, depth: int = 2) -> Iterator[R]:
+def prefetched[T, R](function: Callable[[T], R], items: Iterable[T], threads: int = 1, depth: int = 2) -> Iterator[R]:
     """`map`, in order, with up to `depth` results in the making."""
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()

@@ -1,7 +1,7 @@
 """Recipe files, and a run's stored settings."""
 
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -14,7 +14,6 @@ from fastssl.settings import flatten, load_yaml
 
 BUILT_IN = {path.stem: path.resolve() for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 Flat = dict[str, Any]  # settings under their dotted keys
-M = TypeVar("M", bound=BaseModel)
 
 
 class Layer(NamedTuple):
@@ -81,7 +80,7 @@ def as_tree(flat: dict[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def validate(model: type[M], values: dict[str, Any], prefix: str = "") -> M:
+def validate[M: BaseModel](model: type[M], values: dict[str, Any], prefix: str = "") -> M:
     try:
         return model.model_validate(values)
     except ValidationError as error:

@@ -80,7 +80,7 @@ def test_decoding_waits_for_the_kernels_that_read_the_last_images():
     images = engine._decode_on_gpu(batches[0])
     torch.cuda._sleep(10**9)  # the reads below are still queued when their input is freed and decoded into again
     squares = torch.stack(
-        [engine._square(image, *(part.tolist() for part in crops[0].rows(n))) for n, image in enumerate(images)]
+        [engine._crop(image, *(part.tolist() for part in crops[0].rows(n))) for n, image in enumerate(images)]
     )
     del images
     engine._decode_on_gpu(batches[1])

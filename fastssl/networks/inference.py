@@ -1,7 +1,7 @@
 """A network that will only ever run forwards."""
 
 import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from timm.layers import Mlp
@@ -12,10 +12,8 @@ from fastssl.networks.bf16 import suit_to_cpu_bf16
 from fastssl.runtime.hardware import Precision
 from fastssl.runtime.private import cpu_computes_in_bf16, packed_linear
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def for_inference(module: M, device: torch.device, precision: Precision) -> M:
+def for_inference[M: nn.Module](module: M, device: torch.device, precision: Precision) -> M:
     """In bf16 on a CPU, a copy with its parameters cast once: casting them for each batch takes a tenth of the time."""
     if device.type != "cpu" or precision != "bf16":
         return module

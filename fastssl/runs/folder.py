@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -15,7 +15,6 @@ from fastssl.runtime.console import say
 from fastssl.runtime.files import PathLike, read_json, write_atomic
 
 VERSION = 2
-T = TypeVar("T")
 
 
 class Images(NamedTuple):
@@ -94,7 +93,7 @@ class Run:
         return {key.removeprefix("ema."): state[key] for key in state if key.startswith("ema.")}, checkpoint.step
 
 
-def _read_arrays(path: Path, kind: Callable[..., T]) -> T | None:
+def _read_arrays[T](path: Path, kind: Callable[..., T]) -> T | None:
     if not path.exists():
         return None
     try:

@@ -21,6 +21,8 @@ EXPECTED_WARNINGS = (
     "This instance was constructed with capturable=True",  # a graph's warm-up steps are not captured
     "`broadcast_buffers` is deprecated",  # Accelerate always passes it
     "Grad strides do not match bucket view strides",  # in axes of length 1, where strides mean nothing
+    "TensorFloat32 tensor cores",  # a method's few float32 products are meant to be exact
+    r"\s*Online softmax is disabled",  # the compiler's note on its own choice
 )
 
 

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -12,7 +12,6 @@ from fastssl.runtime.private import tree_flatten, tree_unflatten
 
 WARM_UP = 2  # calls that run as usual, in which compiling, tuning and lazy state happen
 LANES = 6
-T = TypeVar("T")
 
 
 def compiled(function: Any) -> Any:
@@ -34,7 +33,7 @@ class Lanes:
     def __init__(self, device: torch.device) -> None:
         self.streams = [torch.cuda.Stream(device) for _ in range(LANES if device.type == "cuda" else 0)]
 
-    def spread(self, pieces: Sequence[T]) -> Iterator[T]:
+    def spread[T](self, pieces: Sequence[T]) -> Iterator[T]:
         """The body of a loop over these runs on each piece's lane, and what follows the loop waits for all."""
         if not self.streams:
             yield from pieces

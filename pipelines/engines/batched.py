@@ -176,7 +176,7 @@ def _decode_on_host(encoded: list[bytes]) -> list[Tensor]:
 
 def _decode(data: bytes) -> np.ndarray:
     if data.startswith(JPEG_START):
-        return imagecodecs.jpeg8_decode(data, outcolorspace="RGB")
+        return imagecodecs.jpeg_decode(data, outcolorspace="RGB")
     return imagecodecs.png_decode(data) if data.startswith(PNG_START) else imagecodecs.webp_decode(data, hasalpha=False)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from fastssl.errors import UserError, unknown
@@ -19,7 +19,6 @@ from fastssl.runtime.files import number_in
 from fastssl.runtime.signals import STOPPING
 from fastssl.runtime.urls import shown
 
-T = TypeVar("T")
 CLOUDS, WEB = ("s3", "gs", "az"), ("https", "http")
 SCHEMES = (*CLOUDS, *WEB, "hf")
 OUTAGE_VARIABLE, DEFAULT_OUTAGE_SECONDS = "FASTSSL_OUTAGE_SECONDS", 300
@@ -81,7 +80,7 @@ class Bucket:
         kind = "dataset" if path.startswith("datasets/") else "model"
         return {"repo_id": path.removeprefix("datasets/"), "repo_type": kind, "revision": unquote(revision) or None}
 
-    def patiently(self, request: Callable[[], T], doing: str, abandoned: threading.Event = NEVER) -> T:
+    def patiently[T](self, request: Callable[[], T], doing: str, abandoned: threading.Event = NEVER) -> T:
         """obstore retries a request a few times. This waits out a longer outage."""
         from obstore.exceptions import BaseError
 

@@ -39,7 +39,9 @@ def policy(size, **augment):
 
 
 def differences(name, device, policy, images, views, form="PNG"):
-    files, random = [encoded(image, form) for image in images], np.random.default_rng(1)
+    # nvJPEG repeats subsampled colours where libjpeg interpolates them, which shows in an enlarged view.
+    options = {"subsampling": 0} if device.type == "cuda" else {}
+    files, random = [encoded(image, form, **options) for image in images], np.random.default_rng(1)
     sizes = np.array([image.size for image in images])
     plans = [policy.plan(view, sizes, random.random((len(images), policy.draws))) for view in views]
     engine = EngineChoice(name, device).make(policy)

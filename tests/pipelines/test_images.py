@@ -106,7 +106,7 @@ FORMS = {
     ),
     "adobe rgb": (in_adobe_rgb(), SCENE),
     "a jpeg with a wrong end": (encoded(SCENE, "JPEG", quality=95)[:-1] + b"\xdb", SCENE),
-    "lossless jpeg": (imagecodecs.jpeg8_encode(np.asarray(GREY), lossless=True), GREY),
+    "lossless jpeg": (imagecodecs.jpeg_encode(np.asarray(GREY), lossless=True), GREY),
     **{f"a bad checksum at {at}": (flipped(encoded(SCENE), len(encoded(SCENE)) - at), SCENE) for at in (1, 13)},
     "16-bit colour": (
         raw_png(96, 96, 16, b"".join(b"\0" + row.repeat(2).tobytes() for row in np.asarray(SCENE))),

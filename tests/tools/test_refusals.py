@@ -38,7 +38,7 @@ def test_a_step_that_cannot_fit(packed, tmp_path, refused, settings):
 @pytest.mark.parametrize("engine", ["torch", "dali"])
 def test_an_image_that_a_decoder_fails_on_is_named(run, tmp_path, refused, monkeypatch, engine):
     root = write_folder(tmp_path / "src", {"": 6})
-    (root / "down/odd.jpg").write_bytes(imagecodecs.jpeg8_encode(np.zeros((8, 8), np.uint8), lossless=True))
+    (root / "down/odd.jpg").write_bytes(imagecodecs.jpeg_encode(np.zeros((8, 8), np.uint8), lossless=True))
     monkeypatch.setattr(images, "PORTABLE_JPEG", images.JPEG_PROCESSES)  # as version 1 let it through
     data = fastssl.pack(root, tmp_path / "packed").folder
     assert "Cannot decode down/odd.jpg" in refused(*train_words(data, tmp_path / "run", engine=engine))

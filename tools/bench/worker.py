@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
@@ -98,6 +99,7 @@ def _peak_flops(machine: Machine) -> float:
 
 
 if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")  # so that the baselines' workers share their images
     folder, job = Path(sys.argv[1]), json.load(sys.stdin)
     for module in job.pop("imports"):
         import_users(module)

@@ -28,7 +28,7 @@ MARK = b'<meta name="generator" content="fastssl">'
 THUMBNAIL = 96
 
 
-class Page(type(Path())):  # type: ignore[misc]  # before Python 3.12, Path itself cannot be subclassed
+class Page(Path):
     """The path of a report. A notebook shows the page."""
 
     def _repr_html_(self) -> str | None:
