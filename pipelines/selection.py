@@ -161,7 +161,7 @@ def _in_long_tail(labels: np.ndarray, classes: int, imbalance: float) -> np.ndar
     """Which of these sorted, hidden labels stay. The largest class keeps as many as any class could."""
     if not (largest := np.bincount(labels, minlength=classes).min()):
         raise UserError("imbalance needs images of every class whose labels are hidden. Set labels_per_class lower.")
-    return _turns(labels) < _long_tail(largest, classes, imbalance)[labels]
+    return _turns(labels) < _long_tail(int(largest), classes, imbalance)[labels]
 
 
 def _given(

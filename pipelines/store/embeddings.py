@@ -55,7 +55,7 @@ class EmbeddingCache:
     def _opened(self) -> Iterator[sqlite3.Connection]:
         """A connection for each use, so that any thread may make it."""
         try:
-            with closing(sqlite3.connect(self.path, WAIT_SECONDS)) as database, database:
+            with closing(sqlite3.connect(self.path, timeout=WAIT_SECONDS)) as database, database:
                 yield database
         except sqlite3.DatabaseError as error:
             raise UserError(f"Cannot use {self.path}: {error}. Delete its folder, which is only a cache.") from error

@@ -7,7 +7,8 @@ from fastssl.methods import METHODS
 from fastssl.tools.cli.demo import write_digits
 
 SETTINGS = {"labels_per_class": 4, "seed": 100, "image_size": 8, "precision": "fp32", "device": "cpu"}
-SLOW = ("pseudo-label", "flex-pl", "pi-model", "mean-teacher")  # their steps are cheap, and their weight rises slowly
+# Their steps are cheap, and their weight rises slowly.
+SLOW = {"pseudo-label": 2000, "flex-pl": 1200, "pi-model": 1200, "mean-teacher": 1200}
 LEAST_GAIN = 1
 
 
@@ -27,5 +28,5 @@ def top1(tmp_path_factory):
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "supervised" and not METHODS[name].clusters])
 def test_a_gain_over_labels_only(top1, method):
-    steps = 1200 if method in SLOW else 400
+    steps = SLOW.get(method, 400)
     assert top1(method, steps) > top1("supervised", steps) + LEAST_GAIN

@@ -38,7 +38,8 @@ def home(tmp_path, monkeypatch):
         for number in range(count):
             stripes(number % 3, random).save(f"{folder}/{number}.png")
         for number in range(STRAYS):
-            pixels = random.integers(0, 256, (4, 4, 3), np.uint8).repeat(4, axis=0).repeat(4, axis=1)
+            # In full colours: to so small a network, duller blocks can look like the plain class.
+            pixels = 255 * random.integers(0, 2, (4, 4, 3), np.uint8).repeat(4, axis=0).repeat(4, axis=1)
             Image.fromarray(pixels).save(f"{folder}/stray{number}.png")
 
 

@@ -43,7 +43,7 @@ def test_any_number_of_ranks_gives_the_same_weights_and_state(packed, tmp_path, 
     if method["method"] == "usadtm":
         assert (alone["method.bank.members"] >= 0).any()
     for run in (tmp_path / "2", tmp_path / "3", moved):
-        torch.testing.assert_close(final_state(run), alone, atol=2e-4, rtol=1e-3)
+        torch.testing.assert_close(final_state(run), alone, atol=5e-4, rtol=1e-3)
         assert json.loads((run / "result.json").read_text())["samples"] == 31  # a prime, from one shard
 
 

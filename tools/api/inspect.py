@@ -28,7 +28,7 @@ def inspect(location: PathLike, **labeling: Any) -> dict[str, Any]:
     """Verify every checksum, and count."""
     data = open_data(location, Labeling(**labeling))
     data.verify()
-    splits = {}
+    splits: dict[str, dict[str, Any]] = {}
     for split in SPLITS:
         if len(ids := data.ids(split)):
             unlabeled, *counts = np.bincount(data.labels[ids] + 1, minlength=len(data.classes) + 1).tolist()

@@ -124,7 +124,7 @@ def flips(found: Embedded, seed: int) -> Figures:
     """Of 4 labels a class, or of 100 in all if that is more."""
     classes, random = len(found.setup.data.classes), np.random.default_rng(seed)
     labels = found.labels(seed, max(PER_CLASS, 100 // classes))
-    flipped = random.permutation(len(labels.values))[: len(labels.values) // 10]
+    flipped = random.permutation(len(labels.values))[: len(labels.values) // 10].tolist()
     labels.values[flipped] = (
         labels.values[flipped] + torch.tensor(random.integers(1, classes, len(flipped)))
     ) % classes
@@ -132,7 +132,7 @@ def flips(found: Embedded, seed: int) -> Figures:
 
 
 def strays(found: Embedded, other: Embedded, seed: int) -> Figures:
-    added = other.pool[np.random.default_rng(seed).permutation(len(other.pool))[: len(found.pool) // 19]]
+    added = other.pool[np.random.default_rng(seed).permutation(len(other.pool))[: len(found.pool) // 19].tolist()]
     knows = fit(torch.cat([found.pool, added]), found.labels(seed)).triage.knows
     parts = {"the pool's strays": added, "its rest": found.pool, "new strays": other.test, "new others": found.test}
     return {f"unknown of {name}": percent(~knows(features)) for name, features in parts.items()}

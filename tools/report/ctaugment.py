@@ -9,7 +9,7 @@ from fastssl.pipelines.operations import BINS, OPS, bin_chances
 
 def draw_weights(axes: Any, learned: dict[str, list[float]]) -> None:
     """A row for each op that was tried. A dot marks each level that strong views still draw."""
-    weights = np.array([np.pad(learned[op], (0, BINS.max() - len(learned[op]))) for op in OPS])
+    weights = np.array([np.pad(np.array(learned[op]), (0, int(BINS.max()) - len(learned[op]))) for op in OPS])
     chances = bin_chances(weights)
     tried = [number for number, op in enumerate(OPS) if min(learned[op]) < 1]
     for row, op in enumerate(tried):
