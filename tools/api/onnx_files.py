@@ -92,7 +92,8 @@ def write_int8(model: Model, place: PathLike | None, source: Path, path: Path) -
 
     graph = onnx.load(source)
     boundary = [node.name for node in graph.graph.node if any("Boundary" in note.value for note in node.metadata_props)]
-    options = {"per_channel": True, "nodes_to_exclude": boundary}
+    # With all 8 bits in the weights, sums overflow on the many x86 CPUs that lack VNNI.
+    options = {"per_channel": True, "reduce_range": True, "nodes_to_exclude": boundary}
     del graph.graph.value_info[:]  # the quantiser transposes weights, and would stumble over their old shapes
     with _quietly(), writing(path):
         if _weights_in(model, nn.Conv2d) > _weights_in(model, nn.Linear):
