@@ -1,6 +1,8 @@
 """Values that depend on the model, the data or the device."""
 
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from fastssl.networks.factory import model_card
 from fastssl.pipelines.pool import shuffle_for
 from fastssl.pipelines.selection import Selection
 from fastssl.pipelines.store.shards import PackedData
-from fastssl.recipes.backbones import LADDER, WIDTHS, Rung, choose_backbone, usual_rate
+from fastssl.recipes.backbones import LADDER, WIDTHS, Rung, choose_backbone, rough_rate
 from fastssl.recipes.config import Config, Resolved
 from fastssl.runtime.hardware import Machine
 from fastssl.settings import Sides
@@ -20,6 +22,8 @@ PASSES = 20  # over the pool, for steps=auto
 STEP_RANGE = {"cpu": (100, 300), "mps": (100, 1000), "cuda": (300, 20_000)}
 # For model=auto: each network, and the PFLOPs or the steps from which it is used.
 SPRINT_SIZES = [("sprint_s", 0, 0), ("sprint_m", 0.15, 2500), ("sprint_l", 1.5, 20_000), ("sprint_xl", 8, 50_000)]
+# For unlabeled_ratio=auto: each unit of it takes so many PFLOPs a label, or the labels would be seen too seldom.
+RATIO_COST, LARGEST_RATIO = 5e-5, 5
 FEWEST_STEPS = 50  # of a large backbone on a CPU
 
 
@@ -27,12 +31,16 @@ def fill_in(config: Config, data: PackedData, selection: Selection, machine: Mac
     """`earlier` is the config of a run that is being resumed, whose choices hold on any device."""
     device, values = machine.device, dict[str, Any]()
     model, size = config.model, config.image_size
+    budget = cache(lambda: config.petaflops or (config.minutes or 0) * rough_rate(machine))
+    if config.unlabeled_ratio == "auto":
+        ratio = earlier.unlabeled_ratio if earlier else _unlabeled_ratio(config, len(selection.labeled), budget)
+        config = config.model_copy(update={"unlabeled_ratio": ratio})
     if model == "auto" and earlier:
         model = earlier.model
     elif not earlier and model in ("auto", *WIDTHS) and (config.propagate or config.pretrained):
         model, size = choose_backbone(config, len(selection.pool) + len(selection.evaluation), machine)
     elif model == "auto":
-        model = _sprint_size(config, machine)
+        model = _sprint_size(config, budget)
     card = model_card(model)
     if size == "auto":
         side = float(np.median(data.sizes(selection.pool[:1000]).min(axis=1)))
@@ -50,18 +58,23 @@ def fill_in(config: Config, data: PackedData, selection: Selection, machine: Mac
 
 
 def _steps(config: Config, pool: int, rung: Rung, device: torch.device) -> int:
-    steps = int(np.clip(PASSES * pool // (config.batch_size * config.unlabeled_ratio), *STEP_RANGE[device.type]))
+    steps = int(np.clip(PASSES * pool // (config.batch_size * int(config.unlabeled_ratio)), *STEP_RANGE[device.type]))
     if device.type == "cpu" and rung.model in WIDTHS:  # no longer than the quickest backbone takes
         return min(steps, max(FEWEST_STEPS, STEP_RANGE["cpu"][1] * LADDER[0].flops() // rung.flops()))
     return steps
 
 
-def _sprint_size(config: Config, machine: Machine) -> str:
+def _unlabeled_ratio(config: Config, labels: int, budget: Callable[[], float]) -> int:
+    if config.steps != "auto":  # the ratio then takes nothing from the labels
+        return LARGEST_RATIO
+    return int(np.clip(round(budget() / (RATIO_COST * max(1, labels))), 1, LARGEST_RATIO))
+
+
+def _sprint_size(config: Config, budget: Callable[[], float]) -> str:
     """The largest that the budget trains for long enough. Neighbouring sizes do about as well, so this is rough."""
     if config.steps != "auto":
         return [name for name, _, steps in SPRINT_SIZES if config.steps >= steps][-1]
-    budget = config.petaflops or (config.minutes or 0) * usual_rate(machine)
-    return [name for name, petaflops, _ in SPRINT_SIZES if budget >= petaflops][-1]
+    return [name for name, petaflops, _ in SPRINT_SIZES if budget() >= petaflops][-1]
 
 
 def evaluation_interval(config: Resolved, selection: Selection) -> int:

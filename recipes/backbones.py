@@ -21,7 +21,7 @@ WIDTHS, DEPTH = {SMALL: 384, BASE: 768}, 12
 MINUTES = 2  # where none are given
 OTHER_SECONDS = 10  # of a budget, for starting, packing and fitting
 EFFICIENCY = {SMALL: 0.93, BASE: 1.1}  # of the whole job, against the small blocks of the trial
-CORE_PETAFLOPS_A_MINUTE, GPU_PETAFLOPS_A_MINUTE = 0.018, 5
+CORE_PETAFLOPS_A_MINUTE, GPU_PETAFLOPS_A_MINUTE = 0.018, 10
 TRIAL_BATCH, TRIALS = 8, 12
 
 
@@ -48,22 +48,23 @@ def choose_backbone(config: Config, images: int, machine: Machine) -> Rung:
     rungs, minutes = _candidates(config), config.minutes if config.frozen else None
     if len(rungs) == 1:
         return rungs[0]
-    if launched_ranks() > 1:  # they have not met yet, and must all come to the same
-        return _best(rungs, images, minutes or MINUTES, usual_rate(machine))
+    if launched_ranks() > 1:
+        return _best(rungs, images, minutes or MINUTES, rough_rate(machine))
     name = hashlib.sha256(ascii((config.data, rungs, machine.device.type)).encode()).hexdigest()
     path = cache_folder() / "backbones" / f"{name[:16]}.json"
     with suppress(OSError, UserError, LookupError):
         kept = read_json(path)
         if minutes in (None, kept["minutes"]) and images <= 2 * kept["images"]:
             return rungs[kept["rung"]]
-    rate = _timed_rate(machine) if machine.device.type == "cpu" else usual_rate(machine)
-    best = _best(rungs, images, minutes or MINUTES, rate)
+    best = _best(rungs, images, minutes or MINUTES, rough_rate(machine))
     write_json(path, {"rung": rungs.index(best), "minutes": minutes or MINUTES, "images": images})
     return best
 
 
-def usual_rate(machine: Machine) -> float:
+def rough_rate(machine: Machine) -> float:
     """PFLOPs a minute, over all ranks."""
+    if machine.device.type == "cpu" and launched_ranks() == 1:  # ranks have not met yet, and must all come to the same
+        return _timed_rate(machine)
     on_gpu = machine.device.type == "cuda"
     rate = GPU_PETAFLOPS_A_MINUTE if on_gpu else CORE_PETAFLOPS_A_MINUTE * torch.get_num_threads()
     return rate * launched_ranks() / (2 if machine.precision == "fp32" else 1)

@@ -97,6 +97,7 @@ class Config(MachineConfig, Common):
 
     engine: EngineName = "auto"
     steps: PositiveInt | Literal["auto"] = 2**20
+    unlabeled_ratio: PositiveInt | Literal["auto"] = 7  # type: ignore[assignment]
     image_size: Side | tuple[Side, Side] | Literal["auto"] = 32
     mean: Means | None = None  # unset, these two are the model's own
     std: Deviations | None = None

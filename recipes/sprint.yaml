@@ -18,7 +18,15 @@ for_methods:
   sprintmatch:
     method.labeled_view: strong  # it pays where strong views are as mild as these
     method.crop: 0.78
+    method.temperature: 0.3
+    method.weight: 6
+    method.ramp_rows: 200
+    method.rotated: 0.3
+    unlabeled_ratio: auto
+    lr_steps: 800
+    ema_decay: 0.99
     image_start: 1
+    augment.shift_weak: false
     augment.cutout: 0.25
     augment.grey: 0.3
   usadtm: {unlabeled_ratio: 4}  # it has three views

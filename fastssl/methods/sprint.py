@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torchvision.transforms.v2.functional import center_crop
 
 from fastssl.batch import Batch, Loss, Views
 from fastssl.distributed import all_mean
-from fastssl.methods.base import Method, Task, ramp
+from fastssl.methods.base import TINY, Method, Task
 from fastssl.methods.gates import Alignment
 from fastssl.methods.mixing import rotate, sharpen
 from fastssl.networks import Student, Teacher
@@ -24,6 +25,7 @@ class SprintMatch(Method):
     class Config(Method.Config):
         weight: NonNegativeFloat = 3
         ramp: Share = 0.25
+        ramp_rows: NonNegativeFloat = 0  # the ramp lasts for at least so many unlabeled rows a label
         temperature: PositiveFloat = 0.5
         momentum: Share = 0.9
         smoothing: Share = 0.1
@@ -32,6 +34,7 @@ class SprintMatch(Method):
         crop: Annotated[float, Field(gt=0, le=1)] = 1  # of an unlabeled strong view's side: cheaper, and harder
 
     config: Config
+    ramp_share: Tensor
     views = Views(unlabeled=("weak", "strong"))
 
     def __init__(self, task: Task, config: Config | None = None) -> None:
@@ -39,6 +42,9 @@ class SprintMatch(Method):
         self.views = self.views._replace(labeled=(self.config.labeled_view,))
         self.align = Alignment(task.label_shares, self.config.momentum)
         self.rotation_head = nn.Linear(task.features, 4)
+        # Until the labels are learned, guesses would only hold the network to its early mistakes.
+        shortest = self.config.ramp_rows * len(task.labels) / (task.steps * task.unlabeled_batch)
+        self.register_buffer("ramp_share", torch.tensor(max(self.config.ramp, shortest, TINY)), persistent=False)
 
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         config, (weak, strong) = self.config, batch.unlabeled
@@ -54,7 +60,7 @@ class SprintMatch(Method):
         rotation = (losses * asked).mean() / all_mean(asked.mean()).clamp(min=0.1)  # so that it fades out at the end
         return Loss(
             F.cross_entropy(labeled.logits, batch.labels, label_smoothing=config.smoothing),
-            config.weight * ramp(progress, config.ramp) * consistency + rotation,
+            config.weight * (progress / self.ramp_share).clamp(max=1) * consistency + rotation,
             guess.argmax(dim=1),
             upright,
             {"consistency_loss": consistency, "rotation_loss": rotation},

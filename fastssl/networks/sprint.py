@@ -46,8 +46,15 @@ class Whitening(nn.Module):
         return F.conv2d(images, self.weight, self.bias, self.stride)
 
 
+class Residual(nn.Sequential):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps + super().forward(maps)
+
+
 class SprintNet(Network):
-    def __init__(self, widths: list[int], stride: int = 1, num_classes: int = 1000, in_chans: int = 3) -> None:
+    def __init__(
+        self, widths: list[int], deep: bool = False, stride: int = 1, num_classes: int = 1000, in_chans: int = 3
+    ) -> None:
         """A `stride` of the image's side over 32 makes every size cost about the same."""
         super().__init__()
         self.num_classes, self.num_features = num_classes, widths[-1]
@@ -55,7 +62,7 @@ class SprintNet(Network):
         layers: list[nn.Module] = [nn.GELU()]
         for inputs, width in zip([2 * COMPONENTS, *widths], widths):
             layers += [_conv(inputs, width), nn.MaxPool2d(2), _norm(width), nn.GELU()]
-            layers += [_conv(width, width), _norm(width), nn.GELU()]
+            layers += [Residual(*_layer(width), *_layer(width))] if deep else _layer(width)
         self.body = nn.Sequential(*layers)
         self.head = ClassifierHead(widths[-1], num_classes)
 
@@ -67,6 +74,10 @@ class SprintNet(Network):
 
     def forward_head(self, maps: Tensor, pre_logits: bool = False) -> Tensor:
         return self.head(F.max_pool2d(maps, maps.shape[2:]), pre_logits=pre_logits)
+
+
+def _layer(width: int) -> list[nn.Module]:
+    return [_conv(width, width), _norm(width), nn.GELU()]
 
 
 def _conv(inputs: int, outputs: int) -> nn.Module:
@@ -108,4 +119,4 @@ def sprint_l(**options: Any) -> Network:
 
 @register_model
 def sprint_xl(**options: Any) -> Network:
-    return _sprint("sprint_xl", **options)
+    return _sprint("sprint_xl", **{"deep": True} | options)

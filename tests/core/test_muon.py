@@ -92,8 +92,9 @@ def test_the_stem_ignores_colour_that_grey_images_do_not_have():
     assert stem.weight.flatten(1).any(dim=1).sum() == 2 * 4
 
 
-def test_sprint_learns_resumes_and_exports(packed, tmp_path):
-    settings = QUICK | {"steps": 40, "checkpoint_every": 25}
+@pytest.mark.parametrize("deep", [False, True])
+def test_sprint_learns_resumes_and_exports(packed, tmp_path, deep):
+    settings = QUICK | {"steps": 40, "checkpoint_every": 25, "model_args.deep": deep}
     result = fastssl.train("sprint", packed, tmp_path / "run", **settings)
     assert result["top1"] == 100
     resumed = shutil.copytree(tmp_path / "run", tmp_path / "resumed")

@@ -158,6 +158,12 @@ def test_sprintmatch_asks_for_its_labeled_view(settings, view):
     assert kind(task(), kind.Config(**settings)).stage(0).views.labeled == (view,)
 
 
+@pytest.mark.parametrize(("rows", "share"), [(0, 0.25), (40, 0.25), (160, 0.5), (640, 2)])
+def test_sprintmatchs_ramp_lasts_for_enough_rows_a_label(rows, share):
+    kind = METHODS["sprintmatch"]  # 100 steps of 16 rows, and 5 labels: 320 rows a label
+    assert kind(task(steps=100), kind.Config(ramp_rows=rows)).ramp_share == share
+
+
 def test_an_image_that_is_not_square_makes_half_turns():
     images = torch.randn(4, 3, 2, 5)
     turned, turns = rotate(images, torch.arange(4))

@@ -76,6 +76,16 @@ def test_each_op(name, device, kind, op, size):
         assert gap.max() <= (0 if op in EXACT else TOLERANCE[name] + (op == "color" and kind == "ctaugment"))
 
 
+def test_weak_views_can_stay_where_they_are(name, device):
+    views, images = policy(16, shift_weak=False, count=0, cutout=0), small_images(16)[:1] * 40
+    sizes, draws = np.array([(16, 16)] * 40), np.random.default_rng(0).random((40, views.draws))
+    plans = [views.plan(view, sizes, draws) for view in ("weak", "strong")]
+    engine, pixels = EngineChoice(name, device).make(views), np.asarray(images[0])
+    weak, strong = map(engine.pixels, engine.render([encoded(image) for image in images], plans))
+    assert {view.tobytes() for view in weak} == {pixels.tobytes(), pixels[:, ::-1].tobytes()}
+    assert len({view.tobytes() for view in strong}) > 10
+
+
 @pytest.mark.parametrize("kind", ["randaugment", "ctaugment"])
 def test_a_share_of_the_strong_views_is_grey(name, device, kind):
     views, images = policy(16, policy=kind, ops=["posterize"], grey=0.3, cutout=0), small_images(16)[:6] * 50

@@ -59,6 +59,16 @@ def test_ranks_agree_on_the_steps_that_fit(packed, tmp_path):
     assert json.loads((tmp_path / "run/result.json").read_text())["ranks"] == 2
 
 
+def test_a_small_budget_goes_to_the_labels_and_a_run_keeps_its_ratio(packed):
+    def chosen(stored=None, **given):
+        return set_up("sprint", packed, {"labels_per_class": 2} | given, stored).config
+
+    assert [chosen(petaflops=value).unlabeled_ratio for value in (1e-5, 9e-4, 1)] == [1, 3, 5]
+    assert chosen(steps=10).unlabeled_ratio == 5
+    assert chosen(petaflops=1e-5, unlabeled_ratio=4).unlabeled_ratio == 4
+    assert chosen(chosen(petaflops=9e-4), unlabeled_ratio="auto").unlabeled_ratio == 3
+
+
 def test_the_last_length_given_holds_and_the_network_follows_it(packed):
     config, _ = resolve("sprint", {"steps": 5})
     assert (config.steps, config.minutes) == (5, None)
