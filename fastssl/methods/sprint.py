@@ -35,6 +35,7 @@ class SprintMatch(Method):
 
     config: Config
     ramp_share: Tensor
+    rotated: Tensor
     views = Views(unlabeled=("weak", "strong"))
 
     def __init__(self, task: Task, config: Config | None = None) -> None:
@@ -42,9 +43,11 @@ class SprintMatch(Method):
         self.views = self.views._replace(labeled=(self.config.labeled_view,))
         self.align = Alignment(task.label_shares, self.config.momentum)
         self.rotation_head = nn.Linear(task.features, 4)
-        # Until the labels are learned, guesses would only hold the network to its early mistakes.
-        shortest = self.config.ramp_rows * len(task.labels) / (task.steps * task.unlabeled_batch)
-        self.register_buffer("ramp_share", torch.tensor(max(self.config.ramp, shortest, TINY)), persistent=False)
+        # Where the run is short for its labels, they teach more than guesses and rotations do, and so come first.
+        ramp = max(self.config.ramp, TINY)
+        stretch = max(1, self.config.ramp_rows * len(task.labels) / (ramp * task.steps * task.unlabeled_batch))
+        self.register_buffer("ramp_share", torch.tensor(ramp * stretch), persistent=False)
+        self.register_buffer("rotated", torch.tensor(self.config.rotated / stretch), persistent=False)
 
     def forward(self, batch: Batch, student: Student, teacher: Teacher, progress: Tensor) -> Loss:
         config, (weak, strong) = self.config, batch.unlabeled
@@ -73,5 +76,5 @@ class SprintMatch(Method):
         """Which rows are asked for their rotation, and each row's quarter turns. The same on any number of ranks."""
         moment = (progress * 2**24).long()  # not the step, or each length of run would be compiled anew
         draws = (ids * 40_503 + moment * 2_654_435_761) % 65_521 % DRAWS
-        asked = draws < DRAWS * self.config.rotated * (1 - progress)
+        asked = draws < DRAWS * self.rotated * (1 - progress)
         return asked.float(), draws % 4 * asked

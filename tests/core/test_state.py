@@ -158,10 +158,13 @@ def test_sprintmatch_asks_for_its_labeled_view(settings, view):
     assert kind(task(), kind.Config(**settings)).stage(0).views.labeled == (view,)
 
 
-@pytest.mark.parametrize(("rows", "share"), [(0, 0.25), (40, 0.25), (160, 0.5), (640, 2)])
-def test_sprintmatchs_ramp_lasts_for_enough_rows_a_label(rows, share):
+@pytest.mark.parametrize(
+    ("rows", "ramp", "rotated"), [(0, 0.25, 0.4), (40, 0.25, 0.4), (160, 0.5, 0.2), (640, 2, 0.05)]
+)
+def test_sprintmatch_puts_the_labels_first_in_a_run_that_is_short_for_them(rows, ramp, rotated):
     kind = METHODS["sprintmatch"]  # 100 steps of 16 rows, and 5 labels: 320 rows a label
-    assert kind(task(steps=100), kind.Config(ramp_rows=rows)).ramp_share == share
+    method = kind(task(steps=100), kind.Config(ramp_rows=rows))
+    assert (method.ramp_share.item(), method.rotated.item()) == pytest.approx((ramp, rotated))
 
 
 def test_an_image_that_is_not_square_makes_half_turns():
