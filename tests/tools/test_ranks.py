@@ -13,7 +13,8 @@ from support import Job, assert_same_bits, final_state, train_words, write_folde
 import fastssl
 from fastssl.methods import METHODS
 
-NO_BATCHNORM = {"model": "test_vit", "precision": "fp32", "lr": 0.01, "steps": 8, "checkpoint_every": 4}
+# At a higher rate the loss swings, and rounding grows fivefold with each step.
+NO_BATCHNORM = {"model": "test_vit", "precision": "fp32", "lr": 0.003, "steps": 8, "checkpoint_every": 4}
 STATEFUL = [
     {"method": "flexmatch", "method.threshold": 0.4},
     {"method": "usadtm", "method.relative": True, "method.round_steps": 3, "method.bank_start": 0},
@@ -43,7 +44,7 @@ def test_any_number_of_ranks_gives_the_same_weights_and_state(packed, tmp_path, 
     if method["method"] == "usadtm":
         assert (alone["method.bank.members"] >= 0).any()
     for run in (tmp_path / "2", tmp_path / "3", moved):
-        torch.testing.assert_close(final_state(run), alone, atol=5e-4, rtol=1e-3)
+        torch.testing.assert_close(final_state(run), alone, atol=2e-4, rtol=1e-3)
         assert json.loads((run / "result.json").read_text())["samples"] == 31  # a prime, from one shard
 
 
