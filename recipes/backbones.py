@@ -48,7 +48,7 @@ def choose_backbone(config: Config, images: int, machine: Machine) -> Rung:
     rungs, minutes = _candidates(config), config.minutes if config.frozen else None
     if len(rungs) == 1:
         return rungs[0]
-    if launched_ranks() > 1:
+    if launched_ranks() > 1:  # each could find another choice kept
         return _best(rungs, images, minutes or MINUTES, rough_rate(machine))
     name = hashlib.sha256(ascii((config.data, rungs, machine.device.type)).encode()).hexdigest()
     path = cache_folder() / "backbones" / f"{name[:16]}.json"
@@ -62,8 +62,8 @@ def choose_backbone(config: Config, images: int, machine: Machine) -> Rung:
 
 
 def rough_rate(machine: Machine) -> float:
-    """PFLOPs a minute, over all ranks."""
-    if machine.device.type == "cpu" and launched_ranks() == 1:  # ranks have not met yet, and must all come to the same
+    """PFLOPs a minute, over all ranks. Several ranks time nothing: they have not met yet, and must all agree."""
+    if machine.device.type == "cpu" and launched_ranks() == 1:
         return _timed_rate(machine)
     on_gpu = machine.device.type == "cuda"
     rate = GPU_PETAFLOPS_A_MINUTE if on_gpu else CORE_PETAFLOPS_A_MINUTE * torch.get_num_threads()

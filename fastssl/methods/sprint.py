@@ -46,6 +46,7 @@ class SprintMatch(Method):
         # Where the run is short for its labels, they teach more than guesses and rotations do, and so come first.
         ramp = max(self.config.ramp, TINY)
         stretch = max(1, self.config.ramp_rows * len(task.labels) / (ramp * task.steps * task.unlabeled_batch))
+        # As tensors, or each length of run would be compiled anew.
         self.register_buffer("ramp_share", torch.tensor(ramp * stretch), persistent=False)
         self.register_buffer("rotated", torch.tensor(self.config.rotated / stretch), persistent=False)
 
