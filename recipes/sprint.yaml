@@ -5,7 +5,7 @@ minutes: 10
 method: sprintmatch
 image_start: 0.7
 batch_size: 32
-unlabeled_ratio: 5
+unlabeled_ratio: auto
 optimizer: muon
 lr: 0.06
 lr_steps: 2000
@@ -22,7 +22,6 @@ for_methods:
     method.weight: 6
     method.ramp_rows: 200
     method.rotated: 0.3
-    unlabeled_ratio: auto
     lr_steps: 800
     ema_decay: 0.99
     image_start: 1

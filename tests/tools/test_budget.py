@@ -64,6 +64,7 @@ def test_a_small_budget_goes_to_the_labels_and_a_run_keeps_its_ratio(packed):
         return set_up("sprint", packed, {"labels_per_class": 2} | given, stored).config
 
     assert [chosen(petaflops=value).unlabeled_ratio for value in (1e-5, 9e-4, 1)] == [1, 3, 5]
+    assert chosen(petaflops=1e-5, method="flexmatch").unlabeled_ratio == 1
     assert chosen(steps=10).unlabeled_ratio == 5
     assert chosen(petaflops=1e-5, unlabeled_ratio=4).unlabeled_ratio == 4
     assert chosen(chosen(petaflops=9e-4), unlabeled_ratio="auto").unlabeled_ratio == 3
